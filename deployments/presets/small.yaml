@@ -1,0 +1,79 @@
+# Model sizes and steps for two CPU cores, on any small grid. Every other config starts from these values.
+seed: 0
+
+superres:
+  network:
+    width: 48
+    depths: [2]
+    heads: 3
+    window: 4
+    learned_channels: 6
+    detail_channels: 8
+    hour_of_day: true
+  tile: 8
+  overlap: 0.25
+  steps: 3000
+  batch: 16
+  learning_rate: 4.0e-3
+  final_learning_rate: 1.0e-5
+  schedule: cosine
+  warmup: 0.03
+  betas: [0.9, 0.99]
+  weight_decay: 0.05
+  clip: 1.0
+  validations: 10
+  validation_samples: 512
+  keep: best
+
+forecaster:
+  network:
+    patch: auto
+    max_tokens: 128
+    width: 96
+    depth: 4
+    heads: 4
+    window: [8, 12]
+    token_width: 96
+    group_queries: 1
+    ensemble_queries: 1
+    drop_path: 0.1
+    calendar: harmonics
+    increments: own
+    last_row: pad
+  partitions: 1
+  pretrain: &single_step
+    steps: 2000
+    batch: 16
+    learning_rate: 2.0e-3
+    final_learning_rate: 1.0e-5
+    schedule: cosine
+    warmup: 0.05
+    betas: [0.9, 0.95]
+    weight_decay: 0.1
+    clip: 1.0
+    validations: 10
+    validation_samples: 256
+    keep: best
+  finetune:
+    <<: *single_step
+    steps: 3000
+    learning_rate: 1.5e-3
+  rollout:
+    <<: *single_step
+    steps: 1000
+    learning_rate: 3.0e-4
+    validations: 5
+    validation_samples: 96
+    horizon: 12
+    buffer: 4
+
+evaluate:
+  period: test
+  max_lead_hours: 72
+
+runtime:
+  device: auto
+  micro_batch: null
+  memory_gb: 4
+  checkpoint_seconds: 10
+  replay_checkpoint_gb: 8

@@ -1,0 +1,161 @@
+"""The run configuration. Defaults for the models come from the `small` preset, not from here."""
+
+import datetime as dt
+import itertools
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.periods import Period
+from baguan.storage.variables import CATALOGUE, PAPER_LEVELS, Channel, Variable, parse_channels
+from baguan.storage.zarr_layout import ORIGIN
+from baguan.tasks.experiment import Periods
+from baguan.tasks.ingest.settings import AnySourceSettings, as_list
+from baguan.tasks.settings import Runtime, Settings
+from baguan.tasks.superres.settings import SuperresSettings
+from baguan.tasks.training.settings import ForecasterSettings
+from baguan.tasks.verify.settings import EvaluateSettings
+
+_LATEST = Period.parse(["2199"]).spans[0][1]
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge at every depth; a source of another kind, and anything else, replaces."""
+    result = dict(base)
+    for key, value in changes.items():
+        old = result.get(key)
+        both = isinstance(old, dict) and isinstance(value, dict)
+        same_kind = both and value.get("source", result[key].get("source")) == result[key].get("source")
+        result[key] = merged(result[key], value) if same_kind else value
+    return result
+
+
+def _date_texts(value: Any) -> list[str]:
+    """YAML makes numbers and dates of what is not quoted."""
+
+    def text(item: Any) -> str:
+        if isinstance(item, dt.datetime) and item.tzinfo:
+            item = item.astimezone(dt.UTC).replace(tzinfo=None)
+        return item.isoformat() if isinstance(item, dt.date) else str(item)
+
+    return [text(item) for item in as_list(value)]
+
+
+def _within_limits(ranges: list[str]) -> list[str]:
+    try:
+        spans = Period.parse(ranges).spans
+    except BaguanError as error:
+        raise ValueError(str(error)) from None
+    if spans and (spans[0][0] < ORIGIN or spans[-1][1] > _LATEST):
+        raise ValueError("archives hold the years 1940 to 2199")
+    return ranges
+
+
+Ranges = Annotated[list[str], BeforeValidator(_date_texts), AfterValidator(_within_limits)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
+
+
+class PeriodSettings(Settings):
+    synthetic: Ranges = Field([], description="Coarse-only dates, super-resolved for fine-tuning.")
+    train: Ranges = Field([], description="Fine dates for statistics and for the forecaster.")
+    superres: Ranges = Field([], description="Dates for super-resolution; by default `train`.")
+    validation: Ranges = Field([], description="For validation losses and for choosing weights.")
+    test: Ranges = Field([], description="For the scores, and nothing else.")
+
+    def parsed(self) -> Periods:
+        ranges = self.model_dump() | {"superres": self.superres or self.train}
+        return Periods(**{name: Period.parse(texts) for name, texts in ranges.items()})
+
+    @model_validator(mode="after")
+    def _held_out_dates_stay_unseen(self) -> "PeriodSettings":
+        periods = self.parsed()
+        rivals = [*itertools.product(("train", "superres", "synthetic"), ("validation", "test"))]
+        for one, other in [*rivals, ("validation", "test")]:
+            if shared := getattr(periods, one) & getattr(periods, other):
+                raise ValueError(f"`{one}` and `{other}` overlap in {shared}, which would flatter the scores")
+        return self
+
+
+class CustomVariable(Settings):
+    units: str = Field(description="As the files state them.")
+    long_name: str = Field("", description="For archives, forecasts and the report.")
+    aliases: Names = Field([], description="Other names that files give it.")
+    param_id: int | None = Field(None, description="ECMWF's parameter id.")
+    cds_name: str | None = Field(None, description="Its name at the CDS.")
+    on_levels: bool = Field(False, description="It lies on pressure levels.")
+    static: bool = Field(False, description="It belongs under `statics`.")
+    categorical: bool = Field(False, description="It is regridded by the nearest point.")
+    output_only: bool = Field(False, description="It is predicted directly, and is no input.")
+    accumulation_hours: Literal[0, 1, 6] = Field(0, description="It is a sum over so many hours.")
+    bounds: tuple[float | None, float | None] = Field((None, None), description="Physical limits of outputs.")
+    plausible: tuple[float | None, float | None] = Field((None, None), description="Data beyond is refused.")
+
+
+class SuperresSection(SuperresSettings):
+    overrides: dict[str, dict[str, Any]] = Field(
+        {}, description="Other settings for a variable (`z`) or a channel (`z_500`)."
+    )
+
+    @field_validator("overrides")
+    @classmethod
+    def _lower_case(cls, overrides: dict[str, Any]) -> dict[str, Any]:
+        return {name.lower(): changes for name, changes in overrides.items()}
+
+    def of(self, channel: Channel) -> SuperresSettings:
+        settings = self.model_dump(exclude={"overrides"})
+        for name in (channel.variable.name, channel.name):
+            settings = merged(settings, self.overrides.get(name, {}))
+        return SuperresSettings(**settings)
+
+
+class Config(Settings):
+    name: str = Field(description="By default the file's name, without its suffix.")
+    root: str = Field(description="The folder or s3:// URL under which everything is kept.")
+    scratch: str | None = Field(
+        None, description="A local folder for raw downloads; by default under the root."
+    )
+    variables: Names = Field(
+        min_length=1, description="A bare z, t, u, v or q means every entry of `levels`."
+    )
+    levels: Annotated[list[Annotated[int, Field(gt=0, le=1100)]], BeforeValidator(as_list)] = Field(
+        list(PAPER_LEVELS), description="Pressure levels in hPa."
+    )
+    statics: Names = Field([], description="Fields that do not change, taken from the fine source.")
+    custom_variables: dict[str, CustomVariable] = Field({}, description="Variables beyond the catalogue.")
+    step_hours: Literal[1, 6] = Field(6, description="The archives' time step.")
+    coarse: AnySourceSettings | None = Field(None, description="The long record.")
+    fine: AnySourceSettings | None = Field(None, description="The short record, on the forecaster's grid.")
+    periods: PeriodSettings
+    seed: int = Field(ge=0, lt=2**32, description="Of all weights and sampling.")
+    superres: SuperresSection
+    forecaster: ForecasterSettings
+    evaluate: EvaluateSettings
+    runtime: Runtime
+
+    @field_validator("custom_variables")
+    @classmethod
+    def _new_plain_names(cls, declared: dict[str, CustomVariable]) -> dict[str, CustomVariable]:
+        declared = {name.lower(): variable for name, variable in declared.items()}
+        for name in declared:
+            if name in (*CATALOGUE, "tp", "time", "level", "latitude", "longitude"):
+                raise ValueError(f"the name '{name}' is taken")
+            if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or re.search(r"_\d+$", name):
+                raise ValueError(f"'{name}' must be letters, digits and _, and not end like a level (_500)")
+        return declared
+
+    def catalogue(self) -> dict[str, Variable]:
+        custom = {
+            name: Variable(
+                name, **v.model_dump() | {"long_name": v.long_name or name, "aliases": tuple(v.aliases)}
+            )
+            for name, v in self.custom_variables.items()
+        }
+        return CATALOGUE | custom
+
+    def channels(self) -> tuple[Channel, ...]:
+        return parse_channels(self.variables, self.levels, self.catalogue())
+
+    def static_channels(self) -> tuple[Channel, ...]:
+        return parse_channels(self.statics, self.levels, self.catalogue(), static=True)

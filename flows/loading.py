@@ -1,0 +1,192 @@
+"""From a YAML file or a preset's name, with `--set` changes, to a checked configuration."""
+
+import difflib
+import types
+import typing
+from collections.abc import Hashable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from baguan.flows.config import Config, merged
+from baguan.storage.errors import BaguanError
+from baguan.tasks.ingest.settings import as_list
+from baguan.tasks.superres.settings import SuperresSettings
+
+_PRESETS = Path(str(resources.files("baguan.deployments") / "presets"))
+_BASE = "small"
+_ROLES = ("coarse", "fine")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [str(key.value).lower() for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if keys[index] in keys[:index]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"`{key.value}` is given twice", problem_mark=key.start_mark
+                )
+        return {str(key).lower(): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def _parse(text: bytes | str, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BaguanError(f"{where}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise BaguanError(f"{where} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise BaguanError(f"{where} holds an impossible date: {error}.") from None
+
+
+def _locate(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path.resolve()
+    if name.lower() in preset_names():
+        return _PRESETS / f"{name.lower()}.yaml"
+    raise BaguanError(f"'{name}' is neither a file nor a preset ({', '.join(preset_names())}).")
+
+
+def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """With relative paths starting at `folder`, and the kinds of source in lower case."""
+
+    def absolute(path: Any) -> Any:
+        if path is None or isinstance(path, dict | list) or "://" in str(path):
+            return path
+        return str((folder / Path(str(path)).expanduser()).resolve())
+
+    settings = settings | {key: absolute(settings[key]) for key in ("root", "scratch") if key in settings}
+    for role in _ROLES:
+        if isinstance(source := settings.get(role), dict):
+            source = settings[role] = dict(source)
+            if "paths" in source:
+                source["paths"] = [absolute(path) for path in as_list(source["paths"])]
+            if "url" in source:
+                source["url"] = absolute(source["url"])
+            if "source" in source:
+                source["source"] = str(source["source"]).lower()
+    return settings
+
+
+def _read(path: Path, descendants: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path in descendants:
+        raise BaguanError(f"{path} extends itself.")
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise BaguanError(f"{path} must hold keys and values, such as `root: work`.")
+    is_preset = path.parent == _PRESETS
+    parent = settings.pop("extends", None) or (None if is_preset and path.stem == _BASE else _BASE)
+    inherited = _read(_locate(str(parent), path.parent), (*descendants, path)) if parent else {}
+    return merged(inherited, _normalised(settings, Path.cwd() if is_preset else path.parent))
+
+
+def _change(assignment: str) -> dict[str, Any]:
+    key, equals, text = assignment.partition("=")
+    if not equals or not key.strip():
+        raise BaguanError(f"`--set {assignment}` must have the form KEY=VALUE, such as superres.steps=100.")
+    key = key.strip().lower()
+    # A path is taken as it is, whatever YAML would make of its characters.
+    change = text if key in ("root", "scratch", "name") else _parse(text, f"`--set {assignment}`")
+    for part in reversed(key.split(".")):
+        change = {part: change}
+    return _normalised(change, Path.cwd())
+
+
+def load_config(name: str, assignments: Sequence[str] = ()) -> Config:
+    """Relative paths start at the file that holds them; in presets and `--set`, at the current folder."""
+    path = _locate(name, Path.cwd())
+    settings = {"name": path.stem} | _read(path)
+    for assignment in assignments:
+        settings = merged(settings, _change(assignment))
+    settings["name"] = str(settings["name"])
+    for role in _ROLES:
+        if isinstance(source := settings.get(role), dict) and source.get("source") == "files":
+            source["name"] = str(source.get("name", settings["name"]))
+    try:
+        config = Config(**settings)
+    except ValidationError as error:
+        raise _explained(error, Config, name) from None
+    _check(config, name)
+    return config
+
+
+def _check(config: Config, name: str) -> None:
+    channels = config.channels()
+    config.static_channels()
+    if "://" in config.root and not config.root.startswith("s3://"):
+        raise BaguanError(f"`root` must be a folder or an s3:// URL, not {config.root}.")
+    if not (config.coarse or config.fine):
+        raise BaguanError(f"{name} has no source. Add `fine: {{source: files, paths: [FOLDER]}}`.")
+    if not any(config.periods.model_dump().values()):
+        raise BaguanError(f"{name} has no period. Add `periods: {{train: 2020/2022}}`.")
+    for key in config.superres.overrides:
+        matching = [channel for channel in channels if key in (channel.name, channel.variable.name)]
+        if not matching:
+            hint = _suggestion(key, [channel.name for channel in channels])
+            raise BaguanError(f"`superres.overrides.{key}` is not among `variables`.{hint}")
+        try:
+            config.superres.of(matching[0])
+        except ValidationError as error:
+            raise _explained(error, SuperresSettings, name, f"superres.overrides.{key}.") from None
+
+
+def _suggestion(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean `{close[0]}`?" if close else f" Known here: {', '.join(known)}."
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
+        return [annotation] if issubclass(annotation, BaseModel) else []
+    return [model for argument in typing.get_args(annotation) for model in _models_in(argument)]
+
+
+def _keys_at(model: type[BaseModel], location: Sequence[str]) -> list[str]:
+    models = [model]
+    for part in location:
+        if inner := [
+            m
+            for outer in models
+            if part in outer.model_fields
+            for m in _models_in(outer.model_fields[part].annotation)
+        ]:
+            models = inner
+        elif len(models) > 1:  # The kind of a source.
+            models = [m for m in models if part in typing.get_args(m.model_fields["source"].annotation)]
+    return [key for model in models for key in model.model_fields]
+
+
+def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix: str = "") -> BaguanError:
+    lines = []
+    for problem in error.errors():
+        location = [str(part) for part in problem["loc"]]
+        shown = [part for i, part in enumerate(location) if not (i == 1 and location[0] in _ROLES)]
+        key = prefix + ".".join(shown)
+        if problem["type"] == "extra_forbidden":
+            known = _keys_at(model, location[:-1]) + (
+                ["extends"] if len(location) == 1 and not prefix else []
+            )
+            lines.append(f"`{key}` is not a setting.{_suggestion(location[-1], known)}")
+        elif problem["type"] == "missing":
+            lines.append(f"`{key}` is missing.")
+        elif problem["type"] == "union_tag_not_found":
+            lines.append(f"`{key}.source` is missing.")
+        elif problem["type"] == "union_tag_invalid":
+            kinds = problem["ctx"]["expected_tags"].replace("'", "").split(", ")
+            tag = problem["ctx"]["tag"]
+            lines.append(f"`{key}.source`: '{tag}' is no kind of source.{_suggestion(tag, kinds)}")
+        else:
+            lines.append(f"`{key}`: {problem['msg'].removeprefix('Value error, ').rstrip('.')}.")
+    return BaguanError("\n  ".join([f"In {name}:", *lines]))

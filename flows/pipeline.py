@@ -1,0 +1,215 @@
+"""The graph of jobs that a configuration describes. Nothing here needs Prefect."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from baguan.flows.config import Config
+from baguan.storage.errors import BaguanError, NotReady
+from baguan.storage.fingerprint import fingerprint
+from baguan.storage.folder import Folder
+from baguan.storage.periods import Period
+from baguan.storage.variables import Channel
+from baguan.tasks.experiment import Experiment, choose_device
+from baguan.tasks.forecast.model_files import WEIGHTS
+from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.source import Surroundings
+from baguan.tasks.ingest.sources import open_source
+from baguan.tasks.ingest.stage import Ingest, wanted_fields
+from baguan.tasks.jobs import Job, Reporter
+from baguan.tasks.report.stage import REPORT, ReportJob
+from baguan.tasks.stages import Stage
+from baguan.tasks.statistics.stage import Statistics, StatisticsJob
+from baguan.tasks.superres.coarse import aligned_axes
+from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.superres.synthesis import Synthesis
+from baguan.tasks.training.stage import ForecasterJob
+from baguan.tasks.verify.predictors import (
+    Bicubic,
+    Climatology,
+    Persistence,
+    Predictor,
+    SuperResolved,
+    Trained,
+)
+from baguan.tasks.verify.stage import SCORES, ScorecardJob, ScoreJob
+
+
+def stages_until(last: Stage | None) -> list[Stage]:
+    stages = list(Stage)
+    return stages[: stages.index(last) + 1] if last else stages
+
+
+class Pipeline:
+    def __init__(self, config: Config, *, read_only: bool = False) -> None:
+        self.config, self.read_only = config, read_only
+        self.root = Folder(config.root.rstrip("/"))
+        self.periods = config.periods.parsed()
+        self.channels = config.channels()
+
+    @property
+    def scratch(self) -> Path:
+        if self.config.scratch:
+            return Path(self.config.scratch)
+        if self.root.is_local:
+            return Path(self.root.url) / "scratch"
+        return platformdirs.user_cache_path("baguan") / fingerprint(self.root.url)
+
+    def ingest_of(self, role: str, period: Period, channels: Sequence[Channel], allow_gaps: bool) -> Ingest:
+        config = self.config
+        settings = getattr(config, role).model_copy(update={"allow_gaps": allow_gaps})
+        times = period.times(config.step_hours)
+        if not len(times):
+            raise BaguanError(f"`periods` holds no {config.step_hours}-hourly time for the {role} source.")
+        wanted, recogniser = wanted_fields(channels, times), Recogniser(config.catalogue())
+        around = Surroundings(
+            role, self.root, self.scratch, recogniser, wanted, config.step_hours, self.read_only
+        )
+        return Ingest(open_source(settings, around), around, allow_gaps)
+
+    @cached_property
+    def ingests(self) -> dict[str, Ingest]:
+        periods, config = self.periods, self.config
+        shared = periods.superres | periods.validation | periods.test
+        needs = {"coarse": shared | periods.synthetic, "fine": shared | periods.train}
+        if not (config.coarse and config.fine):
+            needs = {"coarse": needs["coarse"] | periods.train, "fine": needs["fine"] or periods.synthetic}
+        ingests = {}
+        for role, period in needs.items():
+            if period and (settings := getattr(config, role)):
+                statics = config.static_channels() if role == "fine" or not config.fine else ()
+                ingests[role] = self.ingest_of(role, period, [*self.channels, *statics], settings.allow_gaps)
+        return ingests
+
+    def obstacle(self, stage: Stage) -> str | None:
+        """Why the configuration cannot reach a stage."""
+        if stage == Stage.INGEST:
+            return None
+        if not self.config.fine:
+            return "a `fine` source"
+        needed = ["train"] if stage == Stage.STATISTICS else ["train", "validation"]
+        if stage in (Stage.EVALUATE, Stage.REPORT):
+            needed.append(self.config.evaluate.period)
+        if absent := [name for name in needed if not getattr(self.periods, name)]:
+            return f"`periods.{absent[0]}`"
+        if stage != Stage.STATISTICS and self.periods.synthetic and not self.config.coarse:
+            return "a `coarse` source for `periods.synthetic`"
+        if stage != Stage.STATISTICS and all(channel.variable.output_only for channel in self.channels):
+            return "a variable that is an input; precipitation is only an output"
+        return None
+
+    def check(self, until: Stage | None, reporter: Reporter) -> None:
+        """Raise now for what would otherwise stop the run later."""
+        stages = stages_until(until)
+        for previous, stage in itertools.pairwise(stages):
+            if obstacle := self.obstacle(stage):
+                raise BaguanError(
+                    f"The stage {stage} needs {obstacle}. Add it, or stop with `--until {previous}`."
+                )
+        for ingest in self.ingests.values():
+            ingest.check(reporter)
+        if Stage.SUPERRES in stages:
+            choose_device(self.config.runtime)
+            if coarse := self.experiment.coarse:
+                aligned_axes(coarse.archive.grid, self.experiment.grid, self.config.superres.tile)
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        config = self.config
+        return Experiment(
+            root=self.root,
+            channels=self.channels,
+            statics=config.static_channels(),
+            periods=self.periods,
+            fine=self.ingests["fine"],
+            coarse=self.ingests.get("coarse"),
+            seed=config.seed,
+            runtime=config.runtime,
+        )
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        return Statistics(
+            self.experiment, [StatisticsJob(self.experiment, channel) for channel in self.channels]
+        )
+
+    @cached_property
+    def superres(self) -> list[SuperresJob]:
+        channels = self.channels if self.experiment.coarse else ()
+        return [SuperresJob(self.statistics, i, self.config.superres.of(c)) for i, c in enumerate(channels)]
+
+    @cached_property
+    def synthesis(self) -> Synthesis | None:
+        return Synthesis(self.experiment, self.superres) if self.periods.synthetic else None
+
+    @cached_property
+    def forecasters(self) -> dict[Stage, ForecasterJob]:
+        settings, statistics = self.config.forecaster, self.statistics
+        pretrain = ForecasterJob(Stage.PRETRAIN, settings, statistics)
+        finetune = ForecasterJob(Stage.FINETUNE, settings, statistics, pretrain, self.synthesis)
+        rollout = ForecasterJob(Stage.ROLLOUT, settings, statistics, finetune, self.synthesis)
+        return {job.stage: job for job in (pretrain, finetune, rollout)}
+
+    @cached_property
+    def scorecard(self) -> ScorecardJob:
+        experiment = self.experiment
+        predictors: list[Predictor] = [
+            Persistence("persistence", experiment),
+            Climatology("climatology", experiment),
+        ]
+        if self.superres:
+            predictors += [Bicubic("bicubic", experiment), SuperResolved("superres", self.superres)]
+        for stage, job in self.forecasters.items():
+            predictors.append(Trained("forecaster" if stage == Stage.ROLLOUT else stage.value, job))
+        return ScorecardJob([ScoreJob(one, self.statistics, self.config.evaluate) for one in predictors])
+
+    @cached_property
+    def report(self) -> ReportJob:
+        return ReportJob(self.scorecard, self.superres, list(self.forecasters.values()))
+
+    def jobs(self, stage: Stage) -> list[Job]:
+        match stage:
+            case Stage.INGEST:
+                return [job for ingest in self.ingests.values() for job in ingest.jobs]
+            case Stage.STATISTICS:
+                return list(self.statistics.jobs)
+            case Stage.SUPERRES:
+                return list(self.superres)
+            case Stage.SYNTHESIS:
+                return list(self.synthesis.jobs) if self.synthesis else []
+            case Stage.EVALUATE:
+                return [*self.scorecard.scored, self.scorecard]
+            case Stage.REPORT:
+                return [self.report]
+            case _:
+                return [self.forecasters[stage]]
+
+    def outputs(self, until: Stage | None = None) -> dict[str, str | None]:
+        """Where each output is or will be. A path is None until the inputs that decide it exist."""
+        places: dict[str, tuple[Stage, Any]] = {
+            "synthetic": (Stage.SYNTHESIS, lambda: self.synthesis and self.synthesis.archive.data.url),
+            "forecaster": (
+                Stage.ROLLOUT,
+                lambda: self.forecasters[Stage.ROLLOUT].output.folder.locate(WEIGHTS),
+            ),
+            "scores": (Stage.EVALUATE, lambda: self.scorecard.output.folder.locate(SCORES)),
+            "report": (Stage.REPORT, lambda: self.report.output.folder.locate(REPORT)),
+        }
+        outputs: dict[str, str | None] = dict.fromkeys(["coarse", "fine", *places])
+        outputs |= {role: ingest.archive.data.url for role, ingest in self.ingests.items()}
+        for name, (stage, locate) in places.items():
+            with contextlib.suppress(NotReady):
+                outputs[name] = (
+                    locate() if stage in stages_until(until) and not self.obstacle(stage) else None
+                )
+        return outputs
+
+    def plan(self) -> dict[str, Any]:
+        jobs = [job for stage in Stage if not self.obstacle(stage) for job in self.jobs(stage)]
+        tasks = [{"stage": job.stage.value, "name": job.name, "state": job.state()} for job in jobs]
+        return {"tasks": tasks, "outputs": self.outputs()}

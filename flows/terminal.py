@@ -1,0 +1,111 @@
+"""What a person sees in the terminal: progress, each task's outcome, and the results."""
+
+import contextlib
+import datetime as dt
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from baguan.tasks.jobs import Reporter
+from baguan.tasks.report.numbers import rounded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STYLES = {"Completed": "green", "Cached": "cyan", "Failed": "red", "done": "green", "partial": "yellow"}
+_LOG_EVERY_SECONDS = 60
+_MOST_HEADLINES = 8
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Users' text stays text, and a path stays on one line."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Terminal(Reporter):
+    """Progress bars on a terminal; in a log file, a line a minute."""
+
+    def __init__(self) -> None:
+        self.console = plain_console()
+        self._bar: tuple[Progress, TaskID] | None = None
+        self._name, self._started, self._logged = "", 0.0, 0.0
+
+    @contextlib.contextmanager
+    def working_on(self, name: str) -> Iterator[None]:
+        self._name, self._started = name, time.monotonic()
+        self._logged = self._started
+        if not self.console.is_terminal:
+            yield
+            return
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+        )
+        with Progress(*columns, console=self.console, transient=True, refresh_per_second=2) as bars:
+            self._bar = bars, bars.add_task(name, total=None, note="")
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def progress(self, done: int, total: int, note: str = "") -> None:
+        if self._bar:
+            self._bar[0].update(self._bar[1], completed=done, total=total, note=note)
+        elif time.monotonic() - self._logged >= _LOG_EVERY_SECONDS:
+            self._logged = time.monotonic()
+            self.console.print(f"{'Running':<10} {self._name}: {done}/{total} {note}")
+
+    def info(self, message: str) -> None:
+        self.console.print(f"{'':<10} {self._name}: {message}" if self._name else message)
+
+    def warn(self, message: str) -> None:
+        self.console.print(f"{'Warning':<10} {message}", style="yellow")
+
+    def finished(self, outcome: str) -> None:
+        took = dt.timedelta(seconds=round(time.monotonic() - self._started))
+        self.console.print(f"{outcome:<10}", style=_STYLES[outcome], end=" ")
+        self.console.print(self._name if outcome == "Cached" else f"{self._name} ({took})")
+        self._name = ""
+
+    def show_scores(self, scores: "pd.DataFrame") -> None:
+        rmse = scores[(scores.metric == "rmse") & (scores.region == "all")]
+        value = rmse.set_index(["model", "variable", "lead_hours"]).value
+        leads = [lead for lead in (6, 24, 72) if lead in set(rmse.lead_hours)]
+        columns = {f"{lead} h": ("forecaster", "persistence", lead) for lead in leads}
+        if "superres" in set(rmse.model):
+            columns["superres"] = ("superres", "bicubic", 0)
+        simulated = " of SIMULATED data" if (scores.data == "simulated").any() else ""
+        self.console.print(
+            f"\nRMSE on the {scores.period.iloc[0]} period{simulated} (in brackets: persistence, bicubic)"
+        )
+        table = Table("", *columns, box=None, pad_edge=False)
+        units = dict(zip(rmse.variable, rmse.units, strict=True))
+        names = sorted(units, key=lambda name: name not in ("t2m", "msl", "z_500", "t_850", "u10", "tp6h"))
+        for name in names[:_MOST_HEADLINES]:
+            cells = [
+                f"{rounded(value[model, name, lead])} ({rounded(value[baseline, name, lead])})"
+                for model, baseline, lead in columns.values()
+            ]
+            table.add_row(f"{name} ({units[name]})", *cells)
+        self.console.print(table)
+
+    def show_outputs(self, outputs: dict[str, str | None]) -> None:
+        self.console.print()
+        for name, path in outputs.items():
+            if path:
+                self.console.print(f"{name:<10} {path}")
+
+    def show_plan(self, plan: dict[str, Any]) -> None:
+        for task in plan["tasks"]:
+            self.console.print(f"{task['state']:<10}", style=_STYLES.get(task["state"]), end=" ")
+            self.console.print(task["name"])
+        done = sum(task["state"] == "done" for task in plan["tasks"])
+        self.console.print(f"\n{done} of {len(plan['tasks'])} tasks are done.")
+        self.show_outputs(plan["outputs"])

@@ -1,0 +1,1 @@
+"""Networks, losses and interpolation: tensors in, tensors out."""

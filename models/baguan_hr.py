@@ -1,0 +1,101 @@
+"""The bare BaguanHR network: normalised fields in, normalised changes out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from baguan.models.calendar import CalendarEmbedding
+from baguan.models.embedding import HierarchicalEmbedding
+from baguan.models.swin import SwinBlock
+
+
+@dataclass(frozen=True)
+class BaguanHRShape:
+    grid: tuple[int, int]
+    periodic: bool
+    groups: Sequence[Sequence[int]]
+    outputs: int
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    window: tuple[int, int]
+    token_width: int
+    group_queries: int
+    ensemble_queries: int
+    drop_path: float
+    calendar: Literal["tables", "harmonics"]
+    last_row: Literal["pad", "copy"]
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """With `last_row: copy`, a single row beyond whole patches (1801 = 200 × 9 + 1) gets no tokens."""
+        rows, cols = self.grid
+        spare = self.last_row == "copy" and rows > self.patch and rows % self.patch == 1
+        return math.ceil((rows - spare) / self.patch), math.ceil(cols / self.patch)
+
+
+def _waves(tokens: tuple[int, int], width: int, periodic: bool) -> Tensor:
+    """Plane waves (rows, cols, width), from which attention can tell near from far before it has learned."""
+    rows, cols = tokens
+    pairs = (width + 1) // 2
+    wavenumbers = torch.randn(2, pairs) * torch.logspace(-1.3, 0.1, pairs)
+    if periodic:
+        wavenumbers[1] = (wavenumbers[1] * cols / (2 * math.pi)).round() * 2 * math.pi / cols
+    phase = torch.arange(rows)[:, None, None] * wavenumbers[0] + torch.arange(cols)[:, None] * wavenumbers[1]
+    return torch.cat([phase.sin(), phase.cos()], dim=-1)[..., :width].contiguous()
+
+
+class BaguanHR(nn.Module):
+    def __init__(self, shape: BaguanHRShape) -> None:
+        super().__init__()
+        self.shape = shape
+        points = shape.patch**2
+        self.embedding = HierarchicalEmbedding(
+            shape.groups, points, shape.token_width, shape.group_queries, shape.ensemble_queries, shape.width
+        )
+        self.positions = nn.Parameter(0.5 * _waves(shape.tokens, shape.width, shape.periodic))
+        self.calendar = CalendarEmbedding(shape.width, shape.calendar)
+        self.blocks = nn.ModuleList(
+            SwinBlock(
+                shape.width,
+                shape.heads,
+                shape.window,
+                shifted=index % 2 == 1,
+                periodic=shape.periodic,
+                drop_path=shape.drop_path * index / max(1, shape.depth - 1),
+            )
+            for index in range(shape.depth)
+        )
+        self.head = nn.Linear(shape.width, shape.outputs * points, bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, fields: Tensor, day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
+        """`fields`: (batch, inputs, rows, cols); `chance`: (batch, depth, 2), see `SwinBlock`.
+
+        Returns (batch, outputs, rows, cols).
+        """
+        (rows, cols), (down, across), patch = self.shape.grid, self.shape.tokens, self.shape.patch
+        fields = _extend(fields[:, :, : down * patch], down * patch, across * patch, self.shape.periodic)
+        patches = rearrange(fields, "b c (h p) (w q) -> (b h w) c (p q)", p=patch, q=patch)
+        tokens = self.embedding(patches).reshape(len(fields), down, across, -1)
+        tokens = tokens + self.positions + self.calendar(day, hour)[:, None, None]
+        for index, block in enumerate(self.blocks):
+            tokens = block(tokens, None if chance is None else chance[:, index])
+        changes = rearrange(self.head(tokens), "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)
+        changes = changes[:, :, :rows, :cols]
+        return torch.cat([changes, changes[:, :, -1:]], dim=2) if changes.shape[2] < rows else changes
+
+
+def _extend(fields: Tensor, rows: int, cols: int, periodic: bool) -> Tensor:
+    """Pad to the south and east: around the globe where it is periodic, else by repeating the edge."""
+    south, east = rows - fields.shape[2], cols - fields.shape[3]
+    if east:
+        fields = F.pad(fields, (0, east, 0, 0), mode="circular" if periodic else "replicate")
+    return F.pad(fields, (0, 0, 0, south), mode="replicate") if south else fields

@@ -1,0 +1,45 @@
+"""Embeddings of the day of the year and the hour of the day."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+DAYS = 366
+
+
+def harmonics(phase: Tensor, count: int) -> Tensor:
+    """Sines and cosines of the first multiples of `phase` (in turns): (...,) to (..., 2 * count)."""
+    angles = 2 * math.pi * phase[..., None] * torch.arange(1, count + 1, device=phase.device)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+class CalendarEmbedding(nn.Module):
+    """The paper's look-up tables, or smooth features for records too short to fill a table.
+
+    A day that training never saw is read as the nearest one that it did.
+    """
+
+    seen: Tensor
+
+    def __init__(self, width: int, kind: Literal["tables", "harmonics"]) -> None:
+        super().__init__()
+        self.kind = kind
+        if kind == "tables":
+            self.days = nn.Parameter(torch.zeros(400, width))
+            self.hours = nn.Parameter(torch.zeros(30, width))
+        else:
+            self.features = nn.Linear(6, width, bias=False)
+        self.register_buffer("seen", torch.zeros(DAYS, dtype=torch.bool))
+
+    def mark_seen(self, days: Tensor) -> None:
+        self.seen[days] = True
+
+    def forward(self, day: Tensor, hour: Tensor) -> Tensor:
+        """`day` from 0 and `hour` UTC, both (batch,), to (batch, width)."""
+        apart = (day[:, None] - torch.arange(DAYS, device=day.device)).abs()
+        day = (torch.minimum(apart, DAYS - apart) + DAYS * ~self.seen).argmin(dim=1)
+        if self.kind == "tables":
+            return nn.functional.embedding(day, self.days) + nn.functional.embedding(hour, self.hours)
+        return self.features(torch.cat([harmonics(day / 365.25, 1), harmonics(hour / 24, 2)], dim=1))

@@ -1,0 +1,88 @@
+"""Normalisation, the bicubic residual and seamless tiling around a bare Swin2SR."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from baguan.models.interpolation import bicubic_matrix
+from baguan.models.swin2sr import Swin2SR
+from baguan.models.tiling import HALO, Axis
+
+_TOKENS_AT_ONCE = 8192
+
+
+class Downscaler(nn.Module):
+    """Makes channel `target` on the fine grid from all coarse channels, in physical units."""
+
+    mean: Tensor
+    std: Tensor
+    roughness: Tensor
+    scale: Tensor
+    bounds: Tensor
+    valid: Tensor
+    statics: Tensor
+    row_cubic: Tensor
+    col_cubic: Tensor
+
+    def __init__(self, network: Swin2SR, rows: Axis, cols: Axis, target: int, statics: int) -> None:
+        super().__init__()
+        self.network, self.rows, self.cols, self.target = network, rows, cols, target
+        grid, channels = (rows.fine, cols.fine), network.shape.coarse_channels
+        self.learned = nn.Parameter(0.1 * torch.randn(network.shape.place_channels - statics, *grid))
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.register_buffer("roughness", torch.ones(channels, 1, 1))
+        self.register_buffer("scale", torch.ones(()))  # The typical size of the residual.
+        self.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))
+        self.register_buffer("valid", torch.ones(grid, dtype=torch.bool))
+        self.register_buffer("statics", torch.zeros(statics, *grid))
+        for name, axis in (("row_cubic", rows), ("col_cubic", cols)):
+            matrix = bicubic_matrix(axis.positions_in_window(), axis.tile * axis.coarse_stride + 2 * HALO)
+            self.register_buffer(name, matrix, persistent=False)
+
+    def forward(self, windows: Tensor, starts: Tensor, hour: Tensor) -> Tensor:
+        """Coarse `windows` (tiles, channels, rows, cols) without NaN, of the tiles whose first tokens are
+        `starts` (tiles, 2), to (tiles, 1, fine rows, fine cols)."""
+        points = self.points(starts)[0].to(windows.device)
+        place = torch.cat([self.statics, self.learned]).flatten(1).index_select(1, points.flatten())
+        place = place.reshape(-1, *points.shape).transpose(0, 1)
+        residual = self.network((windows - self.mean) / self.std, self.roughness, place, hour)
+        return self.interpolate(windows) + self.scale * residual.float()
+
+    def interpolate(self, windows: Tensor) -> Tensor:
+        """The bicubic part of `forward`."""
+        mean = self.mean[self.target]
+        with torch.autocast(windows.device.type, enabled=False):
+            return self.row_cubic @ (windows[:, self.target, None] - mean) @ self.col_cubic.T + mean
+
+    def points(self, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """Flat indices into the fine grid (tiles, rows, cols), and which of them are not padding."""
+        rows, real_rows = self.rows.fine_indices(starts[:, 0])
+        cols, real_cols = self.cols.fine_indices(starts[:, 1])
+        return rows[:, :, None] * self.cols.fine + cols[:, None], real_rows[:, :, None] & real_cols[:, None]
+
+    @torch.no_grad()
+    def downscale(self, coarse: Tensor, hour: Tensor, overlap: float) -> Tensor:
+        """Whole fields (batch, channels, rows, cols) without NaN to (batch, fine rows, fine cols), bounded
+        and masked. Overlapping tiles are blended."""
+        device = coarse.device
+        corners = itertools.product(self.rows.covering_starts(overlap), self.cols.covering_starts(overlap))
+        taper = self.rows.taper()[:, None] * self.cols.taper()
+        total = torch.zeros(len(coarse), self.valid.numel(), device=device)
+        weight = torch.zeros(self.valid.numel(), device=device)
+        mean = self.mean[self.target, 0, 0]
+        tiles_at_once = max(1, _TOKENS_AT_ONCE // (self.rows.tile * self.cols.tile))
+        for starts in torch.tensor(list(corners)).split(tiles_at_once):
+            rows, cols = self.rows.coarse_indices(starts[:, 0]), self.cols.coarse_indices(starts[:, 1])
+            points, real = self.points(starts)
+            points, blend = points.flatten().to(device), (taper * real).flatten().to(device)
+            weight.index_add_(0, points, blend)
+            for fields in torch.arange(len(coarse)).split(max(1, tiles_at_once // len(starts))):
+                first, stop = int(fields[0]), int(fields[-1]) + 1
+                windows = coarse[first:stop, :, rows[:, :, None], cols[:, None]].transpose(1, 2).flatten(0, 1)
+                hours = hour[first:stop].repeat_interleave(len(starts))
+                tiles = self(windows, starts.repeat(len(fields), 1), hours).reshape(len(fields), -1)
+                total[first:stop].index_add_(1, points, (tiles - mean) * blend)
+        fine = (total / weight + mean).reshape(-1, *self.valid.shape)
+        return torch.where(self.valid, fine.clamp(self.bounds[0], self.bounds[1]), torch.nan)

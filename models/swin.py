@@ -1,0 +1,161 @@
+"""Swin Transformer V2 blocks on a grid of tokens of any size, optionally periodic in longitude."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How a (rows, cols) grid of tokens is cut into attention windows."""
+
+    grid: tuple[int, int]
+    size: tuple[int, int]
+    shift: tuple[int, int]
+    periodic: bool
+
+    @classmethod
+    def fit(cls, grid: tuple[int, int], size: tuple[int, int], shifted: bool, periodic: bool) -> "Windows":
+        """As few windows as `size` allows, shrunk to share the axis evenly. One that fills it is not shifted."""
+        rows, cols = (math.ceil(n / math.ceil(n / most)) for most, n in zip(size, grid, strict=True))
+        shift = (rows // 2 * (shifted and rows < grid[0]), cols // 2 * (shifted and cols < grid[1]))
+        return cls(grid, (rows, cols), shift, periodic)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return math.ceil(self.grid[0] / self.size[0]), math.ceil(self.grid[1] / self.size[1])
+
+    def split(self, tokens: Tensor) -> Tensor:
+        """(batch, rows, cols, width) to (batch, windows, tokens of a window, width)."""
+        (down, across), (rows, cols) = self.counts, self.size
+        if any(self.shift):
+            tokens = tokens.roll(self.shift, dims=(1, 2))
+        padding = (0, 0, 0, across * cols - self.grid[1], 0, down * rows - self.grid[0])
+        if any(padding):
+            tokens = F.pad(tokens, padding)
+        tokens = tokens.reshape(len(tokens), down, rows, across, cols, -1).transpose(2, 3)
+        return tokens.reshape(len(tokens), down * across, rows * cols, -1)
+
+    def merge(self, windows: Tensor) -> Tensor:
+        """The inverse of `split`."""
+        (down, across), (rows, cols) = self.counts, self.size
+        tokens = windows.reshape(len(windows), down, across, rows, cols, -1).transpose(2, 3)
+        tokens = tokens.reshape(len(windows), down * rows, across * cols, -1)
+        tokens = tokens[:, : self.grid[0], : self.grid[1]]
+        return tokens.roll((-self.shift[0], -self.shift[1]), dims=(1, 2)) if any(self.shift) else tokens
+
+
+@lru_cache(maxsize=16)
+def _neighbours(windows: Windows, device: torch.device) -> Tensor | None:
+    """Which tokens of a window may see each other: (windows, 1, tokens, tokens), or None if all may.
+
+    The shift brings opposite edges into one window. They are neighbours only across a periodic longitude.
+    """
+    region = torch.ones(1, *windows.grid, 1)
+    region[:, windows.grid[0] - windows.shift[0] :] += 1
+    if not windows.periodic:
+        region[:, :, windows.grid[1] - windows.shift[1] :] += 2
+    labels = windows.split(region)[0]  # Padding gets the label zero.
+    allowed = labels == labels.transpose(1, 2)
+    return None if allowed.all() else allowed[:, None].to(device)
+
+
+@lru_cache(maxsize=16)
+def _relative_offsets(size: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Every log-spaced offset within a window (offsets, 2), and each token pair's index into them."""
+    rows, cols = size
+    offsets = torch.cartesian_prod(torch.arange(1 - rows, rows), torch.arange(1 - cols, cols)).float()
+    points = torch.cartesian_prod(torch.arange(rows), torch.arange(cols))
+    apart = points[:, None] - points[None]
+    index = (apart[..., 0] + rows - 1) * (2 * cols - 1) + apart[..., 1] + cols - 1
+    return (offsets.sign() * offsets.abs().log1p()).to(device), index.to(device)
+
+
+class WindowAttention(nn.Module):
+    """Cosine attention with a learned temperature per head, and optionally V2's continuous position bias."""
+
+    def __init__(self, width: int, heads: int, relative_bias: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.log_scale = nn.Parameter(torch.full((heads, 1), math.log(10)))
+        self.position_bias = None
+        if relative_bias:
+            self.position_bias = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, heads, bias=False))
+
+    def forward(self, tokens: Tensor, windows: Windows) -> Tensor:
+        batch, by_head = len(tokens), (self.heads, -1)
+        # Three products, not one: slicing a joint result would cost a copy in each direction.
+        query, key, value = (
+            F.linear(tokens, weight, bias).unflatten(-1, by_head)
+            for weight, bias in zip(self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True)
+        )
+        query = query * (_inverse_norm(query) * self.log_scale.clamp(max=math.log(100)).exp())
+        key = key * _inverse_norm(key)
+        query, key, value = (
+            windows.split(part.to(value.dtype).flatten(-2))
+            .flatten(0, 1)
+            .unflatten(-1, by_head)
+            .transpose(1, 2)
+            for part in (query, key, value)
+        )
+        mask = _neighbours(windows, tokens.device)
+        if self.position_bias is not None:
+            offsets, index = _relative_offsets(windows.size, tokens.device)
+            bias = F.embedding(index, 16 * self.position_bias(offsets).sigmoid()).permute(2, 0, 1)[None]
+            mask = bias if mask is None else torch.where(mask, bias, -math.inf)
+        if mask is not None and len(mask) > 1:
+            mask = mask.repeat(batch, 1, 1, 1)
+        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=1.0)
+        return self.out(windows.merge(mixed.transpose(1, 2).flatten(-2).unflatten(0, (batch, -1))))
+
+
+def _inverse_norm(vectors: Tensor) -> Tensor:
+    return ((vectors * vectors).sum(dim=-1, keepdim=True) + 1e-12).rsqrt()
+
+
+class SwinBlock(nn.Module):
+    """Each branch ends in a zero-initialised norm, so a new block is the identity."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        window: tuple[int, int],
+        *,
+        shifted: bool,
+        periodic: bool = False,
+        mlp_ratio: int = 4,
+        drop_path: float = 0.0,
+        relative_bias: bool = False,
+    ) -> None:
+        super().__init__()
+        self.window, self.shifted, self.periodic, self.drop_path = window, shifted, periodic, drop_path
+        self.attention = WindowAttention(width, heads, relative_bias)
+        self.attention_norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, mlp_ratio * width), nn.GELU(), nn.Linear(mlp_ratio * width, width)
+        )
+        self.mlp_norm = nn.LayerNorm(width)
+        nn.init.zeros_(self.attention_norm.weight)
+        nn.init.zeros_(self.mlp_norm.weight)
+
+    def forward(self, tokens: Tensor, chance: Tensor | None = None) -> Tensor:
+        """`tokens`: (batch, rows, cols, width).
+
+        `chance`: (batch, 2) uniform numbers that decide which branches are dropped in training. They come
+        from the caller so that a sample's fate does not depend on how the batch is split.
+        """
+        windows = Windows.fit((tokens.shape[1], tokens.shape[2]), self.window, self.shifted, self.periodic)
+        tokens = tokens + self._dropped(self.attention_norm(self.attention(tokens, windows)), chance, 0)
+        return tokens + self._dropped(self.mlp_norm(self.mlp(tokens)), chance, 1)
+
+    def _dropped(self, branch: Tensor, chance: Tensor | None, which: int) -> Tensor:
+        if chance is None or not self.drop_path:
+            return branch
+        return branch * ((chance[:, which, None, None, None] >= self.drop_path) / (1 - self.drop_path))

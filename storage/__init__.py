@@ -1,0 +1,1 @@
+"""Variables, grids, periods, and everything that is kept under a run's root."""

@@ -1,0 +1,20 @@
+"""Failures that the user can mend, reported as one message without a traceback."""
+
+
+class BaguanError(Exception):
+    """Its message names the cause and the cure."""
+
+
+class NotReady(BaguanError):
+    """Something that an earlier stage makes is not there yet."""
+
+
+class DamagedData(BaguanError):
+    """Stored bytes are absent, or differ from what their record says."""
+
+
+def require_format(found: object, supported: int, what: str) -> None:
+    if found != supported:
+        raise BaguanError(
+            f"{what} has format version {found}, and this release reads version {supported}. Upgrade Baguan."
+        )

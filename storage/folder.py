@@ -1,0 +1,114 @@
+"""A folder on any fsspec file system, with whole-file writes that are never seen half done."""
+
+import contextlib
+import json
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from baguan.storage.errors import DamagedData
+from baguan.storage.fingerprint import canonical_json
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`url` is an absolute local path or, for example, `s3://bucket/prefix`."""
+
+    url: str
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.locate(name))
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def storage_options(self) -> dict[str, Any]:
+        # Cached listings hide what other processes create and delete.
+        return {} if self.is_local else {"use_listings_cache": False}
+
+    @property
+    def fs(self) -> fsspec.AbstractFileSystem:
+        protocol = "file" if self.is_local else self.url.partition("://")[0]
+        return fsspec.filesystem(protocol, **self.storage_options)
+
+    def locate(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    def size(self, name: str) -> int | None:
+        try:
+            return int(self.fs.size(self.locate(name)))
+        except FileNotFoundError:
+            return None
+
+    def exists(self, name: str) -> bool:
+        return self.size(name) is not None
+
+    def names(self) -> list[str]:
+        """The entries directly inside, less unfinished writes."""
+        return [name for name in self._entries() if not name.endswith(PARTIAL_SUFFIX)]
+
+    def _entries(self) -> list[str]:
+        try:
+            paths = self.fs.ls(self.url, detail=False)
+        except FileNotFoundError:
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def read(self, name: str) -> bytes:
+        return self.fs.cat_file(self.locate(name))
+
+    def read_json(self, name: str) -> Any:
+        """None if the file is absent."""
+        try:
+            return json.loads(self.read(name))
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise DamagedData(f"{self.locate(name)} is damaged. Delete it and run again.") from error
+
+    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """`durable` also protects against power loss, at the cost of a flush to disk."""
+        if not self.is_local:
+            self.fs.pipe_file(self.locate(name), data)
+            return
+        target = Path(self.locate(name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_json(self, name: str, value: Any, *, durable: bool = True) -> None:
+        self.write(name, canonical_json(value).encode(), durable=durable)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.rm_file(self.locate(name))
+
+    def delete_all(self) -> None:
+        """Remove the files directly inside, and then the folder."""
+        for name in self._entries():
+            self.delete(name)
+        if self.is_local:
+            with contextlib.suppress(FileNotFoundError):
+                Path(self.url).rmdir()
+
+    def sweep(self) -> None:
+        """Remove what killed writers left. Only the holder of this folder's lease may call it."""
+        for name in self._entries():
+            if name.endswith(PARTIAL_SUFFIX):
+                self.delete(name)

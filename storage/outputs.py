@@ -1,0 +1,60 @@
+"""A fingerprinted output: a folder of files that counts as done once its manifest is written."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from baguan.storage.errors import DamagedData, NotReady, require_format
+from baguan.storage.fingerprint import digest_bytes, fingerprint
+from baguan.storage.folder import Folder
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass
+class Output:
+    folder: Folder
+    _written: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def manifest(self) -> dict[str, Any] | None:
+        """None unless the output is complete, with every file present at its recorded size."""
+        try:
+            manifest = self.folder.read_json(MANIFEST)
+        except DamagedData:
+            return None
+        if manifest is None:
+            return None
+        require_format(manifest.get("format"), FORMAT_VERSION, self.folder.url)
+        intact = all(self.folder.size(name) == entry["bytes"] for name, entry in manifest["files"].items())
+        return manifest if intact else None
+
+    def _finished(self) -> dict[str, Any]:
+        manifest = self.manifest()
+        if manifest is None:
+            raise NotReady(f"{self.folder.url} is not finished. `baguan run` makes it.")
+        return manifest
+
+    def digest(self, *names: str) -> str:
+        """Identifies the content of the named files, or of all, for the fingerprints of consumers."""
+        files = self._finished()["files"]
+        return fingerprint({name: files[name]["digest"] for name in names or files})
+
+    def read(self, name: str) -> bytes:
+        expected = self._finished()["files"][name]["digest"]
+        data = self.folder.read(name)
+        if digest_bytes(data) != expected:
+            self.folder.delete(MANIFEST)
+            raise DamagedData(f"{self.folder.locate(name)} is damaged. `baguan run` will now rebuild it.")
+        return data
+
+    def begin(self) -> None:
+        self.folder.delete(MANIFEST)
+        self.folder.sweep()
+        self._written = {}
+
+    def write(self, name: str, data: bytes) -> None:
+        self.folder.write(name, data)
+        self._written[name] = {"bytes": len(data), "digest": digest_bytes(data)}
+
+    def commit(self, inputs: dict[str, Any]) -> None:
+        self.folder.write_json(MANIFEST, {"format": FORMAT_VERSION, "inputs": inputs, "files": self._written})

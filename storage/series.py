@@ -1,0 +1,83 @@
+"""Some channels of an archive at some times: what a consumer fingerprints and reads."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from baguan.storage.archive import Archive
+from baguan.storage.fingerprint import fingerprint
+from baguan.storage.periods import Times
+from baguan.storage.variables import Channel
+
+_BLOCK_BYTES = 64e6
+
+
+@dataclass
+class Series:
+    """`repair`, if given, fills the missing points of whole fields (..., rows, cols) as they are read."""
+
+    archive: Archive
+    channels: Sequence[Channel]
+    times: np.ndarray
+    repair: Callable[[np.ndarray], np.ndarray] | None = None
+    _held: np.ndarray | None = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * len(self.channels) * math.prod(self.archive.grid.shape)
+
+    def digest(self) -> str:
+        contents = {channel.name: self.archive.digest(channel, self.times) for channel in self.channels}
+        return fingerprint([self.archive.grid.to_json(), contents])
+
+    def has(self, times: Times) -> np.ndarray:
+        positions = np.searchsorted(self.times, times).clip(max=len(self) - 1)
+        return self.times[positions] == times
+
+    def hold(self) -> None:
+        """Keep everything in memory from now on."""
+        held = np.empty((len(self), len(self.channels), *self.archive.grid.shape), np.float32)
+        for times, states in self.blocks():
+            held[np.searchsorted(self.times, times)] = states
+        self._held = held
+
+    def read(self, times: Times) -> np.ndarray:
+        """(time, channel, rows, cols)."""
+        if not self.has(times).all():
+            raise KeyError("A time outside the series was asked for.")
+        if self._held is not None:
+            return self._held[np.searchsorted(self.times, times)]
+        states = np.stack([self.archive.read(channel, times) for channel in self.channels], axis=1)
+        return self.repair(states) if self.repair else states
+
+    def read_window(self, time: int, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+        """(channel, len(rows), len(cols))."""
+        if self._held is not None:
+            return self._held[np.searchsorted(self.times, time)].take(rows, axis=1).take(cols, axis=2)
+        windows = []
+        for channel in self.channels:
+            window = self.archive.read_window(channel, time, rows, cols)
+            if self.repair and np.isnan(window).any():
+                window = self.repair(self.archive.read(channel, [time]))[0][np.ix_(rows, cols)]
+            windows.append(window)
+        return np.stack(windows)
+
+    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Every time and its state, in order, a bounded number of bytes at once."""
+        size = max(1, int(_BLOCK_BYTES // self.state_bytes))
+        for start in range(0, len(self), size):
+            times = self.times[start : start + size]
+            yield times, self.read(times)
+
+
+def hold_within(series: Sequence[Series], budget_bytes: float) -> None:
+    """Keep in memory those of the series that fit, first come first served. Results are the same either way."""
+    for one in series:
+        if (needed := len(one) * one.state_bytes) <= budget_bytes:
+            one.hold()
+            budget_bytes -= needed

@@ -1,0 +1,1 @@
+"""From a source's files or services to an archive."""

@@ -1,0 +1,133 @@
+"""Where a file's values lie on the sphere, and which grid an archive of them gets."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.grid import TOLERANCE_DEGREES, Grid
+
+# North, west, south, east.
+Area = tuple[float, float, float, float]
+
+
+class UnusableGrid(BaguanError):
+    """The message completes a sentence that begins with a file's name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Coordinates in the file's own order. A reduced grid has no `longitudes` but, for each latitude, its
+    count of points, first longitude and step; its values are flat."""
+
+    latitudes: tuple[float, ...]
+    longitudes: tuple[float, ...] = ()
+    reduced_rows: tuple[tuple[int, float, float], ...] = ()
+
+    @classmethod
+    def from_points(cls, latitudes: np.ndarray, longitudes: np.ndarray) -> "Geometry":
+        """From the coordinates of every point of a reduced grid, row after row."""
+        starts = np.flatnonzero(np.diff(latitudes, prepend=np.inf))
+        if len(starts) != len(np.unique(latitudes)):
+            raise UnusableGrid("is on an unstructured grid")
+        rows = tuple(
+            (len(row), float(row[0]), float(np.mean(np.diff(row) % 360)) if len(row) > 1 else 360.0)
+            for row in np.split(longitudes, starts[1:])
+        )
+        return cls(tuple(latitudes[starts].tolist()), reduced_rows=rows)
+
+    @cached_property
+    def own_grid(self) -> Grid:
+        """The same points as a canonical grid or, for a Gaussian grid, the regular one of its resolution."""
+        latitudes = np.sort(self.latitudes)[::-1]
+        gaps = -np.diff(latitudes)
+        count, first, step = max(self.reduced_rows, default=(0, 0.0, 0.0))
+        longitudes = _eastward(
+            np.array(self.longitudes) if self.longitudes else first + step * np.arange(count)
+        )
+        lon_gaps = np.diff(longitudes)
+        steps = [float(axis.mean()) for axis in (gaps, lon_gaps) if len(axis)] or [1.0]
+        lat_step, lon_step = steps[0], steps[-1]
+        if np.any(abs(gaps - lat_step) > 0.02 * lat_step + TOLERANCE_DEGREES) or np.any(
+            abs(lon_gaps - lon_step) > 0.02 * lon_step + TOLERANCE_DEGREES
+        ):
+            raise UnusableGrid("has unevenly spaced latitudes or longitudes")
+        grid = Grid.canonical(
+            latitudes[0], longitudes[0], lat_step, lon_step, len(latitudes), len(longitudes)
+        )
+        half_rows = _gaussian_number(latitudes)
+        if not half_rows and not self.reduced_rows:
+            return grid
+        globe = Grid.whole_globe(90 / (half_rows or round(90 / lat_step)))
+        north, south = latitudes[0], latitudes[-1]
+        north, south = 90 if north > 90 - lat_step else north, -90 if south < lat_step - 90 else south
+        return crop(globe, (north, grid.west, south, grid.west + 360 if grid.periodic else longitudes[-1]))
+
+
+def _eastward(longitudes: np.ndarray) -> np.ndarray:
+    """Distinct longitudes from west to east, cut open at their widest gap."""
+    around = np.unique(np.round(longitudes % 360, 5) % 360)
+    gaps = np.diff(around, append=around[0] + 360)
+    start = (int(gaps.argmax()) + 1) % len(around) if gaps.max() > 1.5 * gaps.min() else 0
+    return np.concatenate([around[start:], around[:start] + 360])
+
+
+def _gaussian_number(latitudes: np.ndarray) -> int | None:
+    """N, if these north-first latitudes are rows of a Gaussian grid and not of a plainly regular one."""
+    if len(latitudes) < 4:
+        return None
+    step = (latitudes[0] - latitudes[-1]) / (len(latitudes) - 1)
+    if abs(step * 1e3 - round(step * 1e3)) < 1e-3 or abs(180 / step - round(180 / step)) < 0.05:
+        return None
+    half_rows = round(90 / step - 0.25)
+    # Away from the poles, Gaussian latitudes lie 180 / (2N + 1/2) apart, half a step off the equator.
+    places = latitudes / (180 / (2 * half_rows + 0.5)) - 0.5
+    return half_rows if np.abs(places - places.round()).max() < 0.03 else None
+
+
+def _span(area: Area) -> float:
+    _, west, _, east = area
+    return 360.0 if east - west >= 360 else (east - west) % 360
+
+
+def crop(grid: Grid, area: Area) -> Grid:
+    """The points of a grid that lie in an area."""
+    north, west, south, _ = area
+    slack = TOLERANCE_DEGREES
+    rows = np.flatnonzero((grid.latitudes <= north + slack) & (grid.latitudes >= south - slack))
+    east_of_edge = (grid.longitudes - west + slack) % 360
+    cols = np.flatnonzero(east_of_edge <= _span(area) + 2 * slack)
+    if not len(rows) or not len(cols):
+        raise BaguanError(f"The area {format_area(area)} holds no point of the source's grid ({grid}).")
+    first = grid.longitudes[cols[east_of_edge[cols].argmin()]]
+    return Grid.canonical(grid.latitudes[rows[0]], first, grid.lat_step, grid.lon_step, len(rows), len(cols))
+
+
+def format_area(area: Area) -> str:
+    return "/".join(f"{edge:g}" for edge in area)
+
+
+def archive_grid(own: Grid, area: Area | None, resolution: float | None) -> Grid:
+    """The source's own points within `area`, or at a coarser `resolution` a grid from its north-west corner."""
+    own_step = max(own.lat_step, own.lon_step)
+    if resolution and resolution < 0.99 * own_step:
+        raise BaguanError(
+            f"`resolution: {resolution:g}` is finer than the source's own {own_step:g}°. Super-resolution "
+            f"would only learn to interpolate. Use {own_step:g} or more, or a finer source."
+        )
+    south, east = own.latitudes[-1], own.west + 360 if own.periodic else own.longitudes[-1]
+    wanted = area or (own.north, own.west, south, east)
+    corners = Grid.canonical(wanted[0], wanted[1], wanted[0] - wanted[2], _span(wanted) or 1e-3, 2, 2)
+    if not own.covers(corners, margin=1):
+        raise BaguanError(f"The area {format_area(wanted)} reaches beyond the source's grid ({own}).")
+    if not resolution or math.isclose(resolution, min(own.lat_step, own.lon_step), rel_tol=1e-3):
+        return crop(own, wanted)
+    rows = int((wanted[0] - wanted[2] + TOLERANCE_DEGREES) / resolution) + 1
+    cols = int((_span(wanted) + TOLERANCE_DEGREES) / resolution) + 1
+    if cols * resolution >= 360 - TOLERANCE_DEGREES:
+        cols = round(360 / resolution)
+        if abs(cols * resolution - 360) > resolution / 100:
+            raise BaguanError(f"`resolution: {resolution:g}` does not divide 360°, as a global grid needs.")
+    return Grid.canonical(wanted[0], wanted[1], resolution, resolution, rows, cols)

@@ -1,0 +1,196 @@
+"""Every field in a set of raw files, and how a channel at a time is made from them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from baguan.storage.archive import Origin
+from baguan.storage.errors import BaguanError
+from baguan.storage.fingerprint import digest_bytes
+from baguan.storage.grid import Grid
+from baguan.storage.periods import describe_times, format_time
+from baguan.storage.variables import Channel, Variable
+from baguan.tasks.ingest.checks import BadField, agree, checked
+from baguan.tasks.ingest.fields import Field
+from baguan.tasks.ingest.geometry import Geometry, UnusableGrid
+from baguan.tasks.ingest.raw import RawFile
+from baguan.tasks.ingest.regrid import Regridder
+from baguan.tasks.ingest.units import conversion
+
+
+class Located(NamedTuple):
+    file: RawFile
+    field: Field
+
+
+class Term(NamedTuple):
+    """One field of a sum. Several `copies` are rivals of equal standing, which must agree."""
+
+    sign: int
+    copies: list[Located]
+
+
+# Fields by their time, and then by the start of their accumulation.
+_Timeline = dict[int | None, dict[int | None, list[Located]]]
+
+
+def _standing(located: Located) -> tuple[int, bool]:
+    """An analysis beats a forecast for the same time, and final ERA5 beats provisional ERA5T."""
+    return located.field.lead, located.field.provisional
+
+
+def origin_of(terms: Sequence[Term]) -> Origin:
+    copies = [copy for term in terms for copy in term.copies]
+    tokens = sorted({copy.file.token for copy in copies})
+    first = copies[0]
+    label = first.file.label + (f" +{first.field.lead}h" if first.field.lead else "")
+    token = tokens[0] if len(tokens) == 1 else digest_bytes(" ".join(tokens).encode())
+    return Origin(token, label, any(copy.field.provisional for copy in copies))
+
+
+class Inventory:
+    def __init__(self, files: Iterable[RawFile], grid: Grid) -> None:
+        self.files = list(files)
+        self.grid = grid
+        self._found: dict[tuple[str, int | None], list[Located]] = defaultdict(list)
+        self._objections: dict[str, dict[str, None]] = defaultdict(dict)
+        for file in self.files:
+            for field in file.scan.fields:
+                self._found[field.parameter, field.level].append(Located(file, field))
+            for parameter, reason in file.scan.problems:
+                self._objections[parameter][f"{file} {reason}"] = None
+        self._timelines: dict[tuple[str, int | None], _Timeline] = {}
+        self._regridders: dict[tuple[object, ...], Regridder | str] = {}
+        self._by_geometry: dict[tuple[Geometry, bool], Regridder | str] = {}
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+    def derive(self, channel: Channel, time: int) -> list[Term] | None:
+        """The fields whose signed sum is the channel at this time, or None if the files cannot give it."""
+        timeline = self._timeline(channel)
+        if channel.variable.static and timeline:
+            # The earliest date, so that adding newer files does not change it.
+            earliest = None if None in timeline else min(when for when in timeline if when is not None)
+            return [Term(1, timeline[earliest][None])]
+        if channel.variable.accumulation_hours:
+            return _cover(timeline, time - channel.variable.accumulation_hours, time)
+        return [Term(1, timeline[time][None])] if time in timeline else None
+
+    def read(self, channel: Channel, derivations: dict[int, list[Term]]) -> dict[int, np.ndarray]:
+        """Checked fields in the catalogue's units. Times at which the files hold only NaN are left out."""
+        variable = channel.variable
+        wanted: dict[RawFile, set[Field]] = defaultdict(set)
+        for terms in derivations.values():
+            for term in terms:
+                for file, field in term.copies:
+                    wanted[file].add(field)
+        values: dict[Located, np.ndarray] = {}
+        for file, fields in wanted.items():
+            for field, raw in file.read(list(fields)):
+                regrid = self._regridder(file.scan.geometries[field.geometry], variable.categorical)
+                factor, offset = conversion(field.units, variable) or (np.nan, np.nan)
+                assert isinstance(regrid, Regridder)
+                values[Located(file, field)] = regrid(raw).astype(np.float64, copy=False) * factor + offset
+        result = {}
+        for time, terms in derivations.items():
+            what = channel.name if variable.static else f"{channel.name} at {format_time(time)}"
+            parts = [term.sign * _agreed(term.copies, values, variable, what) for term in terms]
+            total = sum(parts[1:], parts[0])
+            if np.isnan(total).all():
+                continue
+            try:
+                result[time] = checked(total, variable, self.grid).astype(np.float32)
+            except BadField as error:
+                raise BadField(f"In {terms[0].copies[0].file}, {what} {error}.") from None
+        return result
+
+    def explain(self, channel: Channel, missing: Sequence[int], step_hours: int) -> str:
+        """Why the channel cannot be made at these times."""
+        variable, timeline = channel.variable, self._timeline(channel)
+        text = f"no {channel.name}"
+        if timeline:
+            text += f" at {len(missing)} times: {describe_times(missing, step_hours)}"
+        causes = [*self._objections[variable.parameter], *self._objections[""]]
+        if variable.name == "z_surface":
+            causes += self._objections["z"]
+        ending = [copies[0] for time in missing for copies in timeline.get(time, {}).values()]
+        if variable.accumulation_hours and timeline:
+            file, field = ending[0] if ending else next(iter(next(iter(timeline.values())).values()))[0]
+            assert field.time is not None and field.start is not None
+            causes.insert(
+                0,
+                f"{channel.name} is the accumulation over the {variable.accumulation_hours} h before each time, "
+                f"which cannot be derived from the periods at hand ({file} has the "
+                f"{field.time - field.start} h to {format_time(field.time)})",
+            )
+        levels = sorted(level for parameter, level in self._found if level and parameter == variable.name)
+        if levels and not timeline and not causes:
+            causes.append(f"the files have {variable.name} on {', '.join(map(str, levels))} hPa")
+        return ". ".join([text, *causes[:4]])
+
+    def _timeline(self, channel: Channel) -> _Timeline:
+        variable = channel.variable
+        key = (variable.parameter, channel.level)
+        if key not in self._timelines:
+            timeline: _Timeline = {}
+            for located in self._found.get(key, ()):
+                if reason := self._objection(located, variable):
+                    self._objections[variable.parameter][f"{located.file} {reason}"] = None
+                    continue
+                copies = timeline.setdefault(located.field.time, {}).setdefault(located.field.start, [])
+                if not copies or _standing(located) < _standing(copies[0]):
+                    copies[:] = [located]
+                elif _standing(located) == _standing(copies[0]):
+                    copies.append(located)
+            self._timelines[key] = timeline
+        return self._timelines[key]
+
+    def _objection(self, located: Located, variable: Variable) -> str | None:
+        file, field = located
+        if conversion(field.units, variable) is None:
+            return f"has {variable.parameter} in '{field.units}', which does not convert to {variable.units}"
+        regridder = self._regridder(file.scan.geometries[field.geometry], variable.categorical)
+        return regridder if isinstance(regridder, str) else None
+
+    def _regridder(self, geometry: Geometry, categorical: bool) -> Regridder | str:
+        """Or why there is none. Files with equal coordinates share one."""
+        if (geometry, categorical) not in self._by_geometry:
+            key = (geometry.latitudes, geometry.longitudes, geometry.reduced_rows, categorical)
+            if key not in self._regridders:
+                try:
+                    self._regridders[key] = Regridder(geometry, self.grid, categorical)
+                except UnusableGrid as error:
+                    self._regridders[key] = str(error)
+            self._by_geometry[geometry, categorical] = self._regridders[key]
+        return self._by_geometry[geometry, categorical]
+
+
+def _cover(timeline: _Timeline, start: int, end: int) -> list[Term] | None:
+    """The accumulation from `start` to `end`: one field, a difference of running totals, or a chain."""
+    ending = sorted(timeline.get(end, {}).items(), key=lambda item: _standing(item[1][0]))
+    for since, copies in ending:
+        if since is None or since >= end:
+            continue
+        if since == start:
+            return [Term(1, copies)]
+        if since < start and since in timeline.get(start, {}):
+            return [Term(1, copies), Term(-1, timeline[start][since])]
+        if since > start and (earlier := _cover(timeline, start, since)):
+            return [Term(1, copies), *earlier]
+    return None
+
+
+def _agreed(
+    copies: list[Located], values: dict[Located, np.ndarray], variable: Variable, what: str
+) -> np.ndarray:
+    if len(copies) > 1:
+        copies = [copy for copy in copies if not np.isnan(values[copy]).all()] or copies[:1]
+    for other in copies[1:]:
+        if not agree(values[copies[0]], values[other], variable):
+            where = " and ".join(dict.fromkeys(str(copy.file) for copy in (copies[0], other)))
+            raise BaguanError(f"Conflicting fields: two different values of {what} in {where}. Remove one.")
+    return values[copies[0]]

@@ -1,0 +1,176 @@
+"""The ingest stage: one source into its archive, a calendar partition at a time."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from baguan.storage.archive import STATIC_TIME, Archive, Entry, Origin
+from baguan.storage.errors import BaguanError, NotReady
+from baguan.storage.fingerprint import fingerprint
+from baguan.storage.folder import Folder
+from baguan.storage.grid import Grid
+from baguan.storage.lease import Lease
+from baguan.storage.periods import Period, describe_times, format_time, split_by_calendar
+from baguan.storage.series import Series
+from baguan.storage.variables import Channel
+from baguan.tasks.ingest.inventory import Inventory, origin_of
+from baguan.tasks.ingest.source import Source, Surroundings, Wanted
+from baguan.tasks.jobs import Job, Reporter, State
+from baguan.tasks.stages import Stage
+
+
+def partition_unit(grid: Grid) -> Literal["Y", "M"]:
+    """Years on a small grid, which keeps a run to hundreds of tasks; otherwise months."""
+    return "Y" if math.prod(grid.shape) <= 30_000 else "M"
+
+
+def wanted_fields(channels: Sequence[Channel], times: np.ndarray) -> Wanted:
+    return {channel: np.array([STATIC_TIME]) if channel.variable.static else times for channel in channels}
+
+
+class Ingest:
+    """The jobs that fill one archive, and the way to its data once they are done."""
+
+    def __init__(self, source: Source, surroundings: Surroundings, allow_gaps: bool) -> None:
+        self.source, self.allow_gaps = source, allow_gaps
+        self.role, self.root, self.wanted = surroundings.role, surroundings.root, surroundings.wanted
+        self.step_hours = surroundings.step_hours
+
+    @cached_property
+    def archive(self) -> Archive:
+        identity, grid = self.source.identity(), self.source.grid()
+        words = [
+            identity["source"],
+            re.sub(r"[^\w-]+", "_", identity.get("name", ""))[:40],
+            f"{grid.lat_step:g}",
+        ]
+        label = "-".join([*filter(None, words), fingerprint([identity, grid.to_json(), self.step_hours])])
+        attributes = {"source": identity["source"], "data": "simulated" if self.source.simulated else "real"}
+        return Archive(self.root / "archives" / label, grid, self.step_hours, attributes)
+
+    @cached_property
+    def jobs(self) -> list["IngestJob"]:
+        statics = {channel: times for channel, times in self.wanted.items() if channel.variable.static}
+        changing = [channel for channel in self.wanted if not channel.variable.static]
+        jobs = [IngestJob(self, "statics", statics)] if statics else []
+        if changing:
+            partitions = split_by_calendar(self.wanted[changing[0]], partition_unit(self.archive.grid))
+            jobs += [
+                IngestJob(self, label, wanted_fields(changing, times)) for label, times in partitions.items()
+            ]
+        return jobs
+
+    def check(self, reporter: Reporter) -> None:
+        lacking: dict[Channel, list[np.ndarray]] = {}
+        for job in self.jobs:
+            for channel, times in job.lacking.items():
+                lacking.setdefault(channel, []).append(times)
+        self.source.check({channel: np.concatenate(runs) for channel, runs in lacking.items()}, reporter)
+
+    def series(self, channels: Sequence[Channel], period: Period | None = None) -> Series:
+        """The times of a period at which all these channels are there; without a period, static channels."""
+        times = np.array([STATIC_TIME]) if period is None else period.times(self.step_hours)
+        for job in self.jobs:
+            for channel in job.lacking.keys() & set(channels):
+                if np.isin(job.lacking[channel], times).any():
+                    raise NotReady(f"`{job.name}` has not finished. `baguan run` does it.")
+        if self.allow_gaps:
+            times = times[[all(self.archive.entry(c, time) for c in channels) for time in times.tolist()]]
+        if not len(times):
+            raise BaguanError(f"The {self.role} archive has no complete time in {period}. Change `periods`.")
+        return Series(self.archive, channels, times)
+
+
+class IngestJob(Job):
+    stage = Stage.INGEST
+
+    def __init__(self, ingest: Ingest, label: str, wanted: Wanted) -> None:
+        self.ingest, self.label, self.wanted = ingest, label, wanted
+        self.name = f"ingest {ingest.role} {label}"
+
+    @property
+    def _gap_folder(self) -> Folder:
+        return self.ingest.archive.folder / "gaps"
+
+    def _gaps(self) -> dict[str, dict[str, str]]:
+        """For each channel, the times that the source failed to give, and the token of what it gave."""
+        return self._gap_folder.read_json(f"{self.label}.json") or {}
+
+    @cached_property
+    def lacking(self) -> Wanted:
+        ingest, lacking = self.ingest, {}
+        gaps = self._gaps() if ingest.allow_gaps else {}
+        for channel, times in self.wanted.items():
+            settled = {
+                int(time): Entry("", Origin(token, "")) for time, token in gaps.get(channel.name, {}).items()
+            }
+            settled |= ingest.archive.stored(channel, times)
+            current = settled.keys() - set(ingest.source.outdated(channel, settled))
+            if len(rest := times[~np.isin(times, list(current))]):
+                lacking[channel] = rest
+        return lacking
+
+    def state(self) -> State:
+        todo, total = (sum(map(len, wanted.values())) for wanted in (self.lacking, self.wanted))
+        return "done" if not todo else "partial" if todo < total else "pending"
+
+    def _look_again(self) -> None:
+        self.ingest.archive.reload()
+        self.__dict__.pop("lacking", None)
+
+    def run(self, reporter: Reporter) -> bool:
+        if not self.lacking:
+            return False
+        archive = self.ingest.archive
+        with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
+            self._look_again()
+            if not (lacking := self.lacking):
+                return False
+            archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
+            done, total = 0, sum(map(len, lacking.values()))
+            for inventory, part in self.ingest.source.deliver(lacking, reporter):
+                for channel, times in part.items():
+                    for _, run in archive.by_shard(times):
+                        self._store(inventory, channel, run, reporter)
+                        done += len(run)
+                        reporter.progress(done, total, channel.name)
+            self.lacking = {}
+        return True
+
+    def _store(self, inventory: Inventory, channel: Channel, times: list[int], reporter: Reporter) -> None:
+        archive, step = self.ingest.archive, self.ingest.step_hours
+        derived = {time: terms for time in times if (terms := inventory.derive(channel, time))}
+        fields = inventory.read(channel, derived)
+        origins = {time: origin_of(terms) for time, terms in derived.items()}
+        if channel.variable.static and fields and (date := derived[STATIC_TIME][0].copies[0].field.time):
+            origin = origins[STATIC_TIME]
+            origins[STATIC_TIME] = origin._replace(label=f"{origin.label} at {format_time(date)}")
+        if fields:
+            archive.write(
+                channel, list(fields), np.stack(list(fields.values())), [origins[t] for t in fields]
+            )
+        if not (missing := [time for time in times if time not in fields]):
+            return
+        problem = inventory.explain(channel, missing, step)
+        if empty := [time for time in missing if time in derived]:
+            when = "" if channel.variable.static else f" at {describe_times(empty, step)}"
+            problem = (
+                f"only missing values for {channel.name}{when}, in {derived[empty[0]][0].copies[0].file}"
+            )
+        problem = f"The {self.ingest.role} source has {problem}."
+        if channel.variable.static:
+            raise BaguanError(problem)
+        if not self.ingest.allow_gaps or archive.stored(channel, missing):
+            raise BaguanError(
+                f"{problem} Mend the data, change `periods`, or set `allow_gaps: true` on the source."
+            )
+        if empty:
+            reporter.warn(f"{problem} Accepted as gaps.")
+        gaps = self._gaps()
+        tokens = {str(time): origins[time].token if time in origins else "" for time in missing}
+        gaps[channel.name] = gaps.get(channel.name, {}) | tokens
+        self._gap_folder.write_json(f"{self.label}.json", gaps)

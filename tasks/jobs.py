@@ -1,0 +1,94 @@
+"""A job is one named, resumable piece of work that knows from storage alone whether it is done."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from baguan.storage.errors import NotReady
+from baguan.storage.fingerprint import fingerprint
+from baguan.storage.folder import Folder
+from baguan.storage.lease import Lease
+from baguan.storage.outputs import Output
+from baguan.tasks.stages import Stage
+
+State = Literal["done", "partial", "pending"]
+
+
+class Reporter:
+    """Receives a job's progress. This base class drops it."""
+
+    def progress(self, done: int, total: int, note: str = "") -> None:
+        pass
+
+    def info(self, message: str) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        pass
+
+
+class Job(ABC):
+    stage: Stage
+    name: str
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def run(self, reporter: Reporter) -> bool:
+        """Finish the job. Returns False if there was nothing to do."""
+
+
+class OutputJob(Job):
+    """A job whose result is one folder, named by the fingerprint of its inputs."""
+
+    # Raise it when a change to the code changes the result.
+    version: ClassVar[int] = 1
+
+    def __init__(self, root: Folder, stage: Stage, subject: str = "") -> None:
+        self.root, self.stage, self.subject = root, stage, subject
+        self.name = f"{stage} {subject}".strip()
+
+    @abstractmethod
+    def inputs(self) -> dict[str, Any]:
+        """The settings and content digests that decide the result. Raises NotReady while one is missing."""
+
+    @abstractmethod
+    def build(self, reporter: Reporter) -> None:
+        """Write the files of `self.output`."""
+
+    @cached_property
+    def _inputs(self) -> dict[str, Any]:
+        return {"job": self.name, "version": self.version, **self.inputs()}
+
+    @cached_property
+    def output(self) -> Output:
+        label = "-".join([*self.subject.split(), fingerprint(self._inputs)])
+        return Output(self.root / self.stage / label)
+
+    @property
+    def checkpoint_folder(self) -> Folder:
+        return self.output.folder / "checkpoints"
+
+    def state(self) -> State:
+        try:
+            if self.output.manifest():
+                return "done"
+        except NotReady:
+            return "pending"
+        return "partial" if self.checkpoint_folder.names() else "pending"
+
+    def run(self, reporter: Reporter) -> bool:
+        output = self.output
+        if output.manifest():
+            return False
+        label = output.folder.url.rpartition("/")[2]
+        with Lease(self.root / "leases" / f"{self.stage}-{label}", reporter.info) as self.lease:
+            if output.manifest():
+                return False
+            output.begin()
+            self.build(reporter)
+            self.lease.check()
+            output.commit(self._inputs)
+            self.checkpoint_folder.delete_all()
+        return True

@@ -1,0 +1,15 @@
+"""The stages of the pipeline, in their order."""
+
+from enum import StrEnum
+
+
+class Stage(StrEnum):
+    INGEST = "ingest"
+    STATISTICS = "statistics"
+    SUPERRES = "superres"
+    SYNTHESIS = "synthesis"
+    PRETRAIN = "pretrain"
+    FINETUNE = "finetune"
+    ROLLOUT = "rollout"
+    EVALUATE = "evaluate"
+    REPORT = "report"

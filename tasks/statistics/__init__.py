@@ -1,0 +1,1 @@
+"""Normalisation, masks and climatology of the training data."""

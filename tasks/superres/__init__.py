@@ -1,0 +1,1 @@
+"""One super-resolution model per channel, and the synthetic years that they make."""

@@ -1,0 +1,30 @@
+"""The settings of one channel's super-resolution model."""
+
+from pydantic import Field, PositiveInt, model_validator
+
+from baguan.tasks.settings import Settings
+from baguan.tasks.training.settings import Optimisation
+
+
+class SuperresNetwork(Settings):
+    width: PositiveInt = Field(description="The body's width.")
+    depths: tuple[PositiveInt, ...] = Field(
+        min_length=1, description="Swin V2 blocks in each residual group."
+    )
+    heads: PositiveInt = Field(description="Attention heads.")
+    window: PositiveInt = Field(description="Tokens along a window's side.")
+    learned_channels: PositiveInt = Field(description="Learned fine-grid fields that join the statics.")
+    detail_channels: PositiveInt = Field(description="Fine-grid patterns from which the residual is summed.")
+    hour_of_day: bool = Field(description="Whether the network is told the hour.")
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "SuperresNetwork":
+        if self.width % self.heads:
+            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
+        return self
+
+
+class SuperresSettings(Optimisation):
+    network: SuperresNetwork
+    tile: int = Field(ge=4, description="Tokens along a tile's side; a token is 5×5 fine points at 5/2.")
+    overlap: float = Field(ge=0.25, le=0.75, description="The share of a tile that its neighbour repeats.")

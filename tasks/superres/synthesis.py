@@ -1,0 +1,172 @@
+"""The synthesis stage: the coarse-only years, super-resolved into an archive of their own."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from baguan.models.downscaler import Downscaler
+from baguan.storage.archive import Archive, Origin
+from baguan.storage.errors import BaguanError, NotReady
+from baguan.storage.fingerprint import digest_bytes, fingerprint
+from baguan.storage.lease import Lease
+from baguan.storage.periods import format_time, split_by_calendar
+from baguan.storage.series import Series
+from baguan.storage.variables import Channel
+from baguan.tasks.experiment import Experiment
+from baguan.tasks.ingest.stage import partition_unit
+from baguan.tasks.jobs import Job, Reporter, State
+from baguan.tasks.stages import Stage
+from baguan.tasks.superres.coarse import coarse_series
+from baguan.tasks.superres.stage import SuperresJob
+
+_VERSION = 1
+_PREFIX = "synthetic-"
+
+
+def super_resolve(job: SuperresJob, model: Downscaler, coarse: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Coarse states (time, channels, rows, cols) to the job's fine fields (time, rows, cols)."""
+    states, hours = (torch.from_numpy(values).to(model.mean.device) for values in (coarse, times % 24))
+    fields = model.downscale(states, hours, job.settings.overlap)
+    if not fields[:, model.valid].isfinite().all():
+        raise BaguanError(
+            f"The model for {job.channel.name} gave non-finite values near {format_time(times[0])}. "
+            "Retrain it with a lower `superres.learning_rate`."
+        )
+    return fields.cpu().numpy()
+
+
+class Synthesis:
+    """An archive belongs to one set of models and one coarse archive, so no run overwrites another's.
+    Channels whose model is unchanged are copied from the archives of other sets."""
+
+    def __init__(self, experiment: Experiment, models: Sequence[SuperresJob]) -> None:
+        assert experiment.coarse is not None
+        self.experiment, self.coarse_ingest, self.models = experiment, experiment.coarse, models
+
+    @cached_property
+    def _behaviours(self) -> dict[Channel, str]:
+        return {job.channel: fingerprint([_VERSION, job.behaviour()]) for job in self.models}
+
+    @cached_property
+    def archive(self) -> Archive:
+        experiment, coarse = self.experiment, self.coarse_ingest.archive
+        identity = [
+            coarse.folder.url.rpartition("/")[2],
+            experiment.grid.to_json(),
+            list(self._behaviours.values()),
+        ]
+        attributes = {
+            "source": "super-resolved by Baguan",
+            "data": f"synthetic, from {experiment.data_label} data",
+        }
+        folder = experiment.root / "archives" / f"{_PREFIX}{fingerprint(identity)}"
+        return Archive(folder, experiment.grid, coarse.step_hours, attributes)
+
+    @cached_property
+    def coarse(self) -> Series:
+        return coarse_series(self.experiment, self.experiment.periods.synthetic)
+
+    @cached_property
+    def jobs(self) -> list["SynthesisJob"]:
+        times = self.experiment.periods.synthetic.times(self.coarse_ingest.step_hours)
+        partitions = split_by_calendar(times, partition_unit(self.experiment.grid))
+        return [SynthesisJob(self, label, part) for label, part in partitions.items()]
+
+    def tokens(self, times: np.ndarray) -> dict[Channel, dict[int, str]]:
+        """What each field is made from: its model and the whole coarse state."""
+        coarse = self.coarse
+        states = {
+            time: " ".join(entry.digest for c in coarse.channels if (entry := coarse.archive.entry(c, time)))
+            for time in times[coarse.has(times)].tolist()
+        }
+        return {
+            channel: {time: digest_bytes(f"{behaviour} {state}".encode()) for time, state in states.items()}
+            for channel, behaviour in self._behaviours.items()
+        }
+
+    def siblings(self) -> list[Archive]:
+        archives = self.experiment.root / "archives"
+        opened = (Archive.open(archives / name) for name in archives.names() if name.startswith(_PREFIX))
+        own = self.archive
+        return [one for one in opened if one and one.layout == own.layout and one.folder != own.folder]
+
+    def series(self) -> Series:
+        if unfinished := [job.name for job in self.jobs if job.lacking]:
+            raise NotReady(f"`{unfinished[0]}` has not finished. `baguan run` does it.")
+        return Series(self.archive, self.experiment.channels, self.coarse.times)
+
+
+def _matching(archive: Archive, channel: Channel, tokens: dict[int, str]) -> set[int]:
+    stored = archive.stored(channel, list(tokens))
+    return {time for time, entry in stored.items() if entry.origin.token == tokens[time]}
+
+
+class SynthesisJob(Job):
+    stage = Stage.SYNTHESIS
+
+    def __init__(self, synthesis: Synthesis, label: str, times: np.ndarray) -> None:
+        self.synthesis, self.label, self.times = synthesis, label, times
+        self.name = f"synthesis {label}"
+
+    @cached_property
+    def lacking(self) -> dict[Channel, dict[int, str]]:
+        """The token that each absent or outdated field should have."""
+        lacking = {}
+        for channel, tokens in self.synthesis.tokens(self.times).items():
+            current = _matching(self.synthesis.archive, channel, tokens)
+            if rest := {time: token for time, token in tokens.items() if time not in current}:
+                lacking[channel] = rest
+        return lacking
+
+    def state(self) -> State:
+        try:
+            todo = sum(map(len, self.lacking.values()))
+        except NotReady:
+            return "pending"
+        total = self.synthesis.coarse.has(self.times).sum() * len(self.synthesis.models)
+        return "done" if not todo else "partial" if todo < total else "pending"
+
+    def run(self, reporter: Reporter) -> bool:
+        if not self.lacking:
+            return False
+        archive = self.synthesis.archive
+        with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
+            archive.reload()
+            del self.lacking
+            if not self.lacking:
+                return False
+            archive.declare(self.synthesis.experiment.channels, int(self.times[-1]))
+            self._fill(reporter)
+            self.lacking = {}
+        return True
+
+    def _fill(self, reporter: Reporter) -> None:
+        synthesis, archive = self.synthesis, self.synthesis.archive
+        siblings = synthesis.siblings()
+        models: dict[Channel, Downscaler] = {}
+        # Whole runs are made even if part is stored: rounding may depend on what is batched together.
+        times = self.times[synthesis.coarse.has(self.times)]
+        runs = [np.array(run) for _, run in archive.by_shard(times)]
+        for number, run in enumerate(runs):
+            coarse = None
+            for job in synthesis.models:
+                channel = job.channel
+                wanted = self.lacking.get(channel, {})
+                if not (tokens := {time: wanted[time] for time in run.tolist() if time in wanted}):
+                    continue
+                donor = next(
+                    (one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None
+                )
+                if donor:
+                    fields = donor.read(channel, list(tokens))
+                else:
+                    coarse = synthesis.coarse.read(run) if coarse is None else coarse
+                    if channel not in models:
+                        models[channel] = job.load()
+                    fields = super_resolve(job, models[channel], coarse, run)[np.isin(run, list(tokens))]
+                archive.write(
+                    channel, list(tokens), fields, [Origin(token, job.name) for token in tokens.values()]
+                )
+            reporter.progress(number + 1, len(runs))

@@ -1,0 +1,59 @@
+"""Which states the forecaster may learn from, and which slot of the batch reads which."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.periods import split_by_calendar
+from baguan.storage.series import Series
+from baguan.tasks.statistics.stage import LEAD_HOURS
+
+
+def starts_with_targets(series: Series, steps: int = 1) -> np.ndarray:
+    """The times from which the series goes on for `steps` leads without a gap."""
+    later = [series.has(series.times + LEAD_HOURS * step) for step in range(1, steps + 1)]
+    return series.times[np.all(later, axis=0)]
+
+
+def spread(times: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the times, from all over the period and at all hours of the day."""
+    if len(times) <= most:
+        return times
+    return np.concatenate(
+        [part[[index % len(part)]] for index, part in enumerate(np.array_split(times, most))]
+    )
+
+
+class Samples:
+    """A sample is a series and a start in it, so it never spans a gap, two archives or two periods."""
+
+    def __init__(self, series: Sequence[Series], partitions: int) -> None:
+        self.series = series
+        months = [
+            np.stack([np.full_like(times, index), times], axis=1)
+            for index, one in enumerate(series)
+            for times in split_by_calendar(starts_with_targets(one), "M").values()
+        ]
+        if not months:
+            raise BaguanError(f"`periods.train` has no two times {LEAD_HOURS} hours apart. Make it longer.")
+        if len(months) < partitions:
+            raise BaguanError(
+                f"There are {len(months)} months of training data for {partitions} partitions. "
+                "Lower `forecaster.partitions`."
+            )
+        self.partitions = [np.concatenate(months[first::partitions]) for first in range(partitions)]
+
+    def draw(self, slot: int, random: np.random.Generator) -> tuple[int, int]:
+        """The index of a series, and a start time."""
+        partition = self.partitions[slot % len(self.partitions)]
+        index, time = partition[random.integers(len(partition))].tolist()
+        return index, time
+
+    def read(self, indices: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """(samples, channels, rows, cols)."""
+        first = self.series[0]
+        states = np.empty((len(times), len(first.channels), *first.archive.grid.shape), np.float32)
+        for index in np.unique(indices):
+            states[indices == index] = self.series[index].read(times[indices == index])
+        return states

@@ -1,0 +1,72 @@
+"""The settings of the trainer, and of the forecaster and its three stages."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from baguan.tasks.settings import Settings
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimisation(Settings):
+    steps: PositiveInt = Field(description="Optimiser steps.")
+    batch: PositiveInt = Field(description="Samples in a step, over all devices.")
+    learning_rate: PositiveFloat = Field(description="AdamW's peak learning rate.")
+    final_learning_rate: NonNegativeFloat = Field(description="Where the cosine schedule ends.")
+    schedule: Literal["cosine", "constant"] = Field(description="The schedule after the warm-up.")
+    warmup: Share = Field(description="The share of the steps over which the rate rises linearly.")
+    betas: tuple[Share, Share] = Field(description="AdamW's betas.")
+    weight_decay: NonNegativeFloat = Field(description="Applied to matrices, not to biases or norms.")
+    clip: PositiveFloat = Field(description="The largest norm of the gradient.")
+    validations: PositiveInt = Field(description="How often the validation loss is measured.")
+    validation_samples: PositiveInt = Field(description="At most so many, spread over the period.")
+    keep: Literal["best", "last"] = Field(description="Keep the weights that validated best, or the last.")
+
+
+class RolloutSettings(Optimisation):
+    horizon: PositiveInt = Field(description="The most 6-hour steps that a state is carried forward.")
+    buffer: PositiveInt = Field(description="States in the replay buffer of each slot of the batch.")
+
+
+class ForecasterNetwork(Settings):
+    patch: PositiveInt | Literal["auto"] = Field(
+        description="Grid points along a token's side. `auto`: the smallest that keeps to `max_tokens`."
+    )
+    max_tokens: PositiveInt = Field(description="Used by `patch: auto`.")
+    width: PositiveInt = Field(description="The backbone's width, C.")
+    depth: PositiveInt = Field(description="Swin V2 blocks.")
+    heads: PositiveInt = Field(description="Attention heads.")
+    window: tuple[PositiveInt, PositiveInt] = Field(description="Rows and columns of tokens in a window.")
+    token_width: PositiveInt = Field(description="The width of each variable's token.")
+    group_queries: PositiveInt = Field(description="Queries for each group of variables.")
+    ensemble_queries: PositiveInt = Field(description="Queries across the groups.")
+    drop_path: Share = Field(description="The chance of dropping a branch of the last block.")
+    calendar: Literal["tables", "harmonics"] = Field(description="Day and hour tables, or smooth features.")
+    increments: Literal["state", "own"] = Field(
+        description="Scale increments and the loss by the state's deviation, or by the increments' own."
+    )
+    last_row: Literal["pad", "copy"] = Field(
+        description="A row beyond whole patches is padded to a patch, or copies its neighbour's increment."
+    )
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "ForecasterNetwork":
+        if self.width % self.heads:
+            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
+        return self
+
+
+class ForecasterSettings(Settings):
+    network: ForecasterNetwork
+    partitions: PositiveInt = Field(description="Months are dealt to so many parts; each slot reads one.")
+    pretrain: Optimisation
+    finetune: Optimisation
+    rollout: RolloutSettings
+
+    @model_validator(mode="after")
+    def _every_partition_is_read(self) -> "ForecasterSettings":
+        for name in ("pretrain", "finetune", "rollout"):
+            if getattr(self, name).batch % self.partitions:
+                raise ValueError(f"`{name}.batch` must be a multiple of `partitions` ({self.partitions})")
+        return self

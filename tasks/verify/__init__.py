@@ -1,0 +1,1 @@
+"""Scoring forecasts and super-resolved fields."""

@@ -1,0 +1,116 @@
+"""Everything that is scored, behind one interface: start times in, a state for each lead out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baguan.storage.periods import Period
+from baguan.storage.series import Series
+from baguan.tasks.experiment import Experiment, choose_device
+from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
+from baguan.tasks.forecast.rollout import rollout
+from baguan.tasks.statistics.stage import LEAD_HOURS
+from baguan.tasks.superres.coarse import interpolate, paired_series
+from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.training.stage import ForecasterJob
+
+# From times to states (time, channels, rows, cols).
+StatesAt = Callable[[np.ndarray], np.ndarray]
+Predict = Callable[[np.ndarray], Iterator[Tensor]]
+
+
+class Predictor(ABC):
+    def __init__(self, name: str, experiment: Experiment) -> None:
+        self.name, self.experiment = name, experiment
+
+    def truth(self, period: Period) -> Series:
+        return self.experiment.real(period)
+
+    def leads(self, max_lead_hours: int) -> list[int]:
+        return list(range(LEAD_HOURS, max_lead_hours + 1, LEAD_HOURS))
+
+    def inputs(self, period: Period) -> Any:
+        """What decides its predictions, besides the truth and the statistics."""
+        return None
+
+    @abstractmethod
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict: ...
+
+
+class Persistence(Predictor):
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            initial = truth.read(starts)
+            if np.isnan(initial).any():
+                initial = np.where(np.isnan(initial), climatology(starts), initial)
+            return (torch.from_numpy(initial) for _ in leads)
+
+        return predict
+
+
+class Climatology(Predictor):
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        return lambda starts: (torch.from_numpy(climatology(starts + lead)) for lead in leads)
+
+
+class Trained(Predictor):
+    def __init__(self, name: str, job: ForecasterJob) -> None:
+        super().__init__(name, job.experiment)
+        self.job = job
+
+    def inputs(self, period: Period) -> Any:
+        return [self.job.output.digest(WEIGHTS), self.job.settings.network.model_dump(mode="json")]
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        model = load_forecaster(self.job.output, choose_device(self.experiment.runtime)).model
+        return lambda starts: rollout(model, truth.read(starts), starts, len(leads))
+
+
+class Bicubic(Predictor):
+    """The coarse analysis on the fine grid, so scored at lead 0."""
+
+    def truth(self, period: Period) -> Series:
+        return paired_series(self.experiment, period)[1]
+
+    def leads(self, max_lead_hours: int) -> list[int]:
+        return [0]
+
+    def inputs(self, period: Period) -> Any:
+        return paired_series(self.experiment, period)[0].digest()
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        coarse, grid = paired_series(self.experiment, period)[0], self.experiment.grid
+        # Held to the same bounds as super-resolution, which must not win by clipping negative rain.
+        low, high = np.array([c.variable.limits for c in coarse.channels], np.float32).T[:, :, None, None]
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            yield torch.from_numpy(
+                interpolate(coarse.read(starts), coarse.archive.grid, grid).clip(low, high)
+            )
+
+        return predict
+
+
+class SuperResolved(Bicubic):
+    def __init__(self, name: str, jobs: Sequence[SuperresJob]) -> None:
+        super().__init__(name, jobs[0].experiment)
+        self.jobs = jobs
+
+    def inputs(self, period: Period) -> Any:
+        return [[job.behaviour() for job in self.jobs], super().inputs(period)]
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        coarse, models = paired_series(self.experiment, period)[0], [(job, job.load()) for job in self.jobs]
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            states = coarse.read(starts)
+            yield torch.from_numpy(
+                np.stack([super_resolve(*pair, states, starts) for pair in models], axis=1)
+            )
+
+        return predict

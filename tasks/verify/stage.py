@@ -1,0 +1,134 @@
+"""The evaluation stage: each model is scored as its forecasts are made, and then one table joins them."""
+
+import io
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from baguan.storage.checkpoints import Checkpoints
+from baguan.storage.errors import BaguanError
+from baguan.storage.periods import Period, format_time
+from baguan.storage.series import Series, hold_within
+from baguan.tasks.jobs import OutputJob, Reporter
+from baguan.tasks.stages import Stage
+from baguan.tasks.statistics.climatology import climatology_at
+from baguan.tasks.statistics.stage import Statistics
+from baguan.tasks.verify.metrics import METRICS, Totals, per_start
+from baguan.tasks.verify.predictors import Predictor
+from baguan.tasks.verify.settings import EvaluateSettings
+
+SCORES = "scores.csv"
+_START_EVERY_HOURS = 12
+_BATCH_BYTES, _MOST_STARTS_AT_ONCE = 8e6, 32
+
+
+def read_scores(job: OutputJob) -> pd.DataFrame:
+    return pd.read_csv(io.BytesIO(job.output.read(SCORES)), keep_default_na=False)
+
+
+class ScoreJob(OutputJob):
+    """Forecasts start at 00 and 12 UTC. A lead is scored for every start whose valid time is in the period."""
+
+    def __init__(self, predictor: Predictor, statistics: Statistics, settings: EvaluateSettings) -> None:
+        super().__init__(statistics.experiment.root, Stage.EVALUATE, predictor.name)
+        self.experiment, self.predictor, self.statistics = statistics.experiment, predictor, statistics
+        self.settings = settings
+        self.period: Period = getattr(self.experiment.periods, settings.period)
+        self.leads = predictor.leads(settings.max_lead_hours)
+
+    def inputs(self) -> dict[str, Any]:
+        return {
+            "statistics": [[*job.channel.meaning(), job.output.digest()] for job in self.statistics.jobs],
+            "model": self.predictor.inputs(self.period),
+            "truth": self.predictor.truth(self.period).digest(),
+            "leads": self.leads,
+            "labels": [self.settings.period, self.experiment.data_label],
+        }
+
+    def _starts(self, truth: Series) -> np.ndarray:
+        starts = truth.times[truth.times % _START_EVERY_HOURS == 0]
+        starts = starts[np.any([truth.has(starts + lead) for lead in self.leads], axis=0)]
+        if not len(starts):
+            raise BaguanError(
+                f"`periods.{self.settings.period}` has no 00 or 12 UTC start with a later time."
+            )
+        return starts
+
+    def build(self, reporter: Reporter) -> None:
+        experiment, truth = self.experiment, self.predictor.truth(self.period)
+        hold_within([truth], experiment.runtime.memory_gb * 1e9)
+        coefficients = [job.climatology() for job in self.statistics.jobs]
+
+        def climatology(times: np.ndarray) -> np.ndarray:
+            return np.stack([climatology_at(channel, times) for channel in coefficients], axis=1)
+
+        predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
+        valid = torch.from_numpy(self.statistics.all_valid())
+        weights = torch.from_numpy(experiment.grid.latitude_weights()).float()[:, None] * valid
+        starts, totals, done = self._starts(truth), Totals(len(self.leads), len(experiment.channels)), 0
+        checkpoints, saved_at = Checkpoints(self.checkpoint_folder), time.monotonic()
+        if checkpoint := checkpoints.latest(reporter.warn):
+            totals.sums, totals.counts, done = (
+                checkpoint[0]["sums"],
+                checkpoint[0]["counts"],
+                checkpoint[1]["done"],
+            )
+            reporter.info(f"Resumed after {done} of {len(starts)} starts.")
+        at_once = int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, _MOST_STARTS_AT_ONCE))
+        while done < len(starts):
+            batch = starts[done : done + at_once]
+            for index, (lead, states) in enumerate(zip(self.leads, predict(batch), strict=True)):
+                if not (known := truth.has(batch + lead)).any():
+                    continue
+                times, forecast = batch[known] + lead, states.cpu()[torch.from_numpy(known)]
+                if not (forecast.isfinite() | ~valid).all():
+                    raise BaguanError(
+                        f"`{self.predictor.name}` gave non-finite values {lead} h after a start near "
+                        f"{format_time(batch[0])}. Retrain it with a lower learning rate."
+                    )
+                observed, normal = torch.from_numpy(truth.read(times)), torch.from_numpy(climatology(times))
+                totals.add(index, per_start(forecast, observed, normal, weights))
+            done += len(batch)
+            if time.monotonic() - saved_at >= experiment.runtime.checkpoint_seconds:
+                checkpoints.save(done, {"sums": totals.sums, "counts": totals.counts}, {"done": done})
+                saved_at = time.monotonic()
+            reporter.progress(done, len(starts))
+        self.output.write(SCORES, self._table(totals, coefficients).to_csv(index=False).encode())
+
+    def _table(self, totals: Totals, coefficients: list[np.ndarray]) -> pd.DataFrame:
+        means = totals.means()
+        return pd.DataFrame(
+            {
+                "model": self.predictor.name,
+                "variable": channel.name,
+                "region": "all",
+                "lead_hours": lead,
+                "metric": metric,
+                "value": float(f"{means[i, m, c]:.9g}"),
+                "units": channel.variable.units if metric == "rmse" else "1",
+                "starts": int(totals.counts[i, m, c]),
+                "period": self.settings.period,
+                "climatology": "annual cycle" if coefficients[c].shape[1] > 1 else "mean only",
+                "data": self.experiment.data_label,
+            }
+            for c, channel in enumerate(self.experiment.channels)
+            for m, metric in enumerate(METRICS)
+            for i, lead in enumerate(self.leads)
+            if totals.counts[i, m, c]
+        )
+
+
+class ScorecardJob(OutputJob):
+    def __init__(self, scored: Sequence[ScoreJob]) -> None:
+        super().__init__(scored[0].root, Stage.EVALUATE, "scorecard")
+        self.scored = scored
+
+    def inputs(self) -> dict[str, Any]:
+        return {job.subject: job.output.digest() for job in self.scored}
+
+    def build(self, reporter: Reporter) -> None:
+        self.output.write(SCORES, pd.concat(map(read_scores, self.scored)).to_csv(index=False).encode())
