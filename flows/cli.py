@@ -25,9 +25,7 @@ app = typer.Typer(
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset's name.")]
 Changes = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change a setting, such as superres.steps=100. Repeatable."
-    ),
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as superres.steps=100. Repeatable."),
 ]
 
 

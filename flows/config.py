@@ -113,12 +113,8 @@ class SuperresSection(SuperresSettings):
 class Config(Settings):
     name: str = Field(description="By default the file's name, without its suffix.")
     root: str = Field(description="The folder or s3:// URL under which everything is kept.")
-    scratch: str | None = Field(
-        None, description="A local folder for raw downloads; by default under the root."
-    )
-    variables: Names = Field(
-        min_length=1, description="A bare z, t, u, v or q means every entry of `levels`."
-    )
+    scratch: str | None = Field(None, description="A local folder for raw downloads; by default under the root.")
+    variables: Names = Field(min_length=1, description="A bare z, t, u, v or q means every entry of `levels`.")
     levels: Annotated[list[Annotated[int, Field(gt=0, le=1100)]], BeforeValidator(as_list)] = Field(
         list(PAPER_LEVELS), description="Pressure levels in hPa."
     )
@@ -147,9 +143,7 @@ class Config(Settings):
 
     def catalogue(self) -> dict[str, Variable]:
         custom = {
-            name: Variable(
-                name, **v.model_dump() | {"long_name": v.long_name or name, "aliases": tuple(v.aliases)}
-            )
+            name: Variable(name, **v.model_dump() | {"long_name": v.long_name or name, "aliases": tuple(v.aliases)})
             for name, v in self.custom_variables.items()
         }
         return CATALOGUE | custom

@@ -42,18 +42,14 @@ def make_forecast(pipeline: Pipeline, init: str, lead: str, out: Path, reporter:
         raise BaguanError(f"A forecaster needs {obstacle}. Add it, and train one with `baguan run`.")
     job = pipeline.forecasters[Stage.ROLLOUT]
     if job.state() != "done":
-        raise BaguanError(
-            "There is no finished forecaster for these settings and data. `baguan run` trains it."
-        )
+        raise BaguanError("There is no finished forecaster for these settings and data. `baguan run` trains it.")
     stored = load_forecaster(job.output, choose_device(pipeline.config.runtime))
     initial = _analysis(pipeline, start, stored.model.inputs, reporter)
 
     def states() -> Iterator[tuple[int, np.ndarray]]:
         for step, state in enumerate(rollout(stored.model, initial, np.array([start]), steps), start=1):
             if not state[0][stored.model.valid].isfinite().all():
-                raise BaguanError(
-                    f"The forecast blew up after {step * LEAD_HOURS} h. Choose a shorter `--lead`."
-                )
+                raise BaguanError(f"The forecast blew up after {step * LEAD_HOURS} h. Choose a shorter `--lead`.")
             yield step * LEAD_HOURS, state[0].cpu().numpy()
             reporter.progress(step, steps)
 
@@ -72,9 +68,7 @@ def _analysis(pipeline: Pipeline, start: int, inputs: int, reporter: Reporter) -
     ingest = pipeline.ingest_of("fine", moment, channels, allow_gaps=False)
     try:
         if ingest.archive.grid != pipeline.experiment.grid:
-            raise BaguanError(
-                f"Its grid ({ingest.archive.grid}) is not the model's ({pipeline.experiment.grid})."
-            )
+            raise BaguanError(f"Its grid ({ingest.archive.grid}) is not the model's ({pipeline.experiment.grid}).")
         ingest.check(reporter)
     except BaguanError as error:
         raise BaguanError(f"There is no analysis to start from at {format_time(start)}. {error}") from None

@@ -28,9 +28,7 @@ class _Loader(yaml.SafeLoader):
         keys = [str(key.value).lower() for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if keys[index] in keys[:index]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"`{key.value}` is given twice", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
         return {str(key).lower(): value for key, value in super().construct_mapping(node, deep).items()}
 
 
@@ -175,9 +173,7 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
         shown = [part for i, part in enumerate(location) if not (i == 1 and location[0] in _ROLES)]
         key = prefix + ".".join(shown)
         if problem["type"] == "extra_forbidden":
-            known = _keys_at(model, location[:-1]) + (
-                ["extends"] if len(location) == 1 and not prefix else []
-            )
+            known = _keys_at(model, location[:-1]) + (["extends"] if len(location) == 1 and not prefix else [])
             lines.append(f"`{key}` is not a setting.{_suggestion(location[-1], known)}")
         elif problem["type"] == "missing":
             lines.append(f"`{key}` is missing.")

@@ -10,6 +10,7 @@ from typing import Any
 import platformdirs
 
 from baguan.flows.config import Config
+from baguan.flows.secrets import load_secret
 from baguan.storage.errors import BaguanError, NotReady
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
@@ -68,7 +69,7 @@ class Pipeline:
             raise BaguanError(f"`periods` holds no {config.step_hours}-hourly time for the {role} source.")
         wanted, recogniser = wanted_fields(channels, times), Recogniser(config.catalogue())
         around = Surroundings(
-            role, self.root, self.scratch, recogniser, wanted, config.step_hours, self.read_only
+            role, self.root, self.scratch, recogniser, wanted, config.step_hours, load_secret, self.read_only
         )
         return Ingest(open_source(settings, around), around, allow_gaps)
 
@@ -108,9 +109,7 @@ class Pipeline:
         stages = stages_until(until)
         for previous, stage in itertools.pairwise(stages):
             if obstacle := self.obstacle(stage):
-                raise BaguanError(
-                    f"The stage {stage} needs {obstacle}. Add it, or stop with `--until {previous}`."
-                )
+                raise BaguanError(f"The stage {stage} needs {obstacle}. Add it, or stop with `--until {previous}`.")
         for ingest in self.ingests.values():
             ingest.check(reporter)
         if Stage.SUPERRES in stages:
@@ -134,9 +133,7 @@ class Pipeline:
 
     @cached_property
     def statistics(self) -> Statistics:
-        return Statistics(
-            self.experiment, [StatisticsJob(self.experiment, channel) for channel in self.channels]
-        )
+        return Statistics(self.experiment, [StatisticsJob(self.experiment, channel) for channel in self.channels])
 
     @cached_property
     def superres(self) -> list[SuperresJob]:
@@ -175,7 +172,9 @@ class Pipeline:
     def jobs(self, stage: Stage) -> list[Job]:
         match stage:
             case Stage.INGEST:
-                return [job for ingest in self.ingests.values() for job in ingest.jobs]
+                # Each source is tried early, so that a refusal does not wait behind weeks of the other's downloads.
+                queues = [ingest.jobs for ingest in self.ingests.values()]
+                return [*(jobs[0] for jobs in queues), *(job for jobs in queues for job in jobs[1:])]
             case Stage.STATISTICS:
                 return list(self.statistics.jobs)
             case Stage.SUPERRES:
@@ -204,9 +203,7 @@ class Pipeline:
         outputs |= {role: ingest.archive.data.url for role, ingest in self.ingests.items()}
         for name, (stage, locate) in places.items():
             with contextlib.suppress(NotReady):
-                outputs[name] = (
-                    locate() if stage in stages_until(until) and not self.obstacle(stage) else None
-                )
+                outputs[name] = locate() if stage in stages_until(until) and not self.obstacle(stage) else None
         return outputs
 
     def plan(self) -> dict[str, Any]:

@@ -50,14 +50,12 @@ def _require_reachable(url: str) -> None:
 def _embedded_server() -> Iterator[None]:
     """On a free loopback port, behind a password that only this process knows: others may share the machine."""
     password = f"baguan:{secrets.token_urlsafe(24)}"
-    os.environ["no_proxy"] = ",".join(
-        filter(None, [os.getenv("no_proxy", os.getenv("NO_PROXY")), "127.0.0.1"])
-    )
+    os.environ["no_proxy"] = ",".join(filter(None, [os.getenv("no_proxy", os.getenv("NO_PROXY")), "127.0.0.1"]))
     environment = os.environ | {
         "PREFECT_SERVER_API_AUTH_STRING": password,
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": "http://127.0.0.1",
         "PREFECT_SERVER_UI_ENABLED": "false",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.5",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # Under 1, Prefect spins.
     }
     with tempfile.TemporaryFile() as log:
         with socket.create_server(("127.0.0.1", 0)) as listener:

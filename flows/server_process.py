@@ -22,9 +22,7 @@ async def _serve(listener: socket.socket) -> None:
     home = get_current_settings().home
     home.mkdir(parents=True, exist_ok=True)
     app = create_app(ephemeral=True, final=True)
-    server = uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1)
-    )
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1))
 
     def stop_with_parent() -> None:
         sys.stdin.buffer.read()

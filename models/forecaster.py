@@ -42,9 +42,7 @@ class Forecaster(nn.Module):
         """
         n = self.inputs
         known = torch.where(self.valid[:n] & ~state[:, :n].isnan(), state[:, :n], self.mean[:n])
-        fields = torch.cat(
-            [(known - self.mean[:n]) / self.std[:n], self.statics.expand(len(state), -1, -1, -1)], 1
-        )
+        fields = torch.cat([(known - self.mean[:n]) / self.std[:n], self.statics.expand(len(state), -1, -1, -1)], 1)
         base = torch.cat([known, self.mean[n:].expand(len(state), -1, *state.shape[2:])], dim=1)
         return base + self.scale * self.network(fields, day, hour, chance).float()
 

@@ -98,10 +98,7 @@ class WindowAttention(nn.Module):
         query = query * (_inverse_norm(query) * self.log_scale.clamp(max=math.log(100)).exp())
         key = key * _inverse_norm(key)
         query, key, value = (
-            windows.split(part.to(value.dtype).flatten(-2))
-            .flatten(0, 1)
-            .unflatten(-1, by_head)
-            .transpose(1, 2)
+            windows.split(part.to(value.dtype).flatten(-2)).flatten(0, 1).unflatten(-1, by_head).transpose(1, 2)
             for part in (query, key, value)
         )
         mask = _neighbours(windows, tokens.device)

@@ -33,9 +33,7 @@ class ResidualGroup(nn.Module):
         window = (shape.window, shape.window)
         self.blocks = nn.Sequential(
             *(
-                SwinBlock(
-                    shape.width, shape.heads, window, shifted=i % 2 == 1, mlp_ratio=2, relative_bias=True
-                )
+                SwinBlock(shape.width, shape.heads, window, shifted=i % 2 == 1, mlp_ratio=2, relative_bias=True)
                 for i in range(depth)
             )
         )

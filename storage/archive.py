@@ -148,6 +148,8 @@ class Archive:
             block = np.full((len(shard_times), *self.grid.shape), np.nan, np.float32)
             if kept:
                 block[self._offsets(kept)] = self._verified(channel, kept, leased=True)
+            else:  # zarr reads a shard before it writes one, and would choke on a damaged one.
+                self.data.delete(self._shard_key(channel, shard))
             block[self._offsets(list(new))] = fields
             # Opened afresh: with a stale shape, times that another run has appended would be cut off.
             self._arrays.pop(channel.variable.name, None)
@@ -223,9 +225,7 @@ class Archive:
 
     def by_shard(self, times: Times) -> Iterator[tuple[int, list[int]]]:
         ordered = np.sort(np.asarray(times, dtype=np.int64))
-        shards, first = np.unique(
-            self.layout.index(ordered) // self.layout.times_per_shard, return_index=True
-        )
+        shards, first = np.unique(self.layout.index(ordered) // self.layout.times_per_shard, return_index=True)
         for shard, run in zip(shards.tolist(), np.split(ordered, first[1:]), strict=False):
             yield shard, run.tolist()
 
@@ -242,8 +242,11 @@ class Archive:
     def _shard_exists(self, channel: Channel, shard: int) -> bool:
         if channel.level is not None and channel.level not in self._description["levels"]:
             return False
+        return self.data.exists(self._shard_key(channel, shard))
+
+    def _shard_key(self, channel: Channel, shard: int) -> str:
         leading = () if channel.variable.static else (shard, *self._level(channel))
-        return self.data.exists("/".join(map(str, (channel.variable.name, "c", *leading, 0, 0))))
+        return "/".join(map(str, (channel.variable.name, "c", *leading, 0, 0)))
 
     def _group(self, mode: Any) -> zarr.Group:
         options = self.data.storage_options or None

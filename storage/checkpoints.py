@@ -20,9 +20,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def pack(tensors: Tensors) -> bytes:
-    return safetensors.torch.save(
-        {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
-    )
+    return safetensors.torch.save({name: value.detach().cpu().contiguous() for name, value in tensors.items()})
 
 
 def with_prefix(prefix: str, tensors: Tensors) -> Tensors:

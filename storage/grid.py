@@ -21,9 +21,7 @@ class Grid:
     cols: int
 
     @classmethod
-    def canonical(
-        cls, north: float, west: float, lat_step: float, lon_step: float, rows: int, cols: int
-    ) -> "Grid":
+    def canonical(cls, north: float, west: float, lat_step: float, lon_step: float, rows: int, cols: int) -> "Grid":
         """The one spelling of a grid, so that equal grids compare and fingerprint equal."""
         if abs(cols * lon_step - 360) < lon_step / 10:
             lon_step = 360 / cols

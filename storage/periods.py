@@ -42,9 +42,7 @@ def _span(text: str) -> tuple[int, int]:
     match = _DATE.fullmatch(text.strip())
     try:
         year, *rest = [part for part in match.groups() if part] if match else [""]
-        moment = np.datetime64(
-            year + "".join(f"{sep}{int(n):02}" for sep, n in zip("--T", rest, strict=False))
-        )
+        moment = np.datetime64(year + "".join(f"{sep}{int(n):02}" for sep, n in zip("--T", rest, strict=False)))
         if np.isnat(moment):
             raise ValueError(text)
     except ValueError:

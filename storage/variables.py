@@ -66,8 +66,7 @@ class Channel:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Channel":
         fields: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in stored["variable"].items()
+            key: tuple(value) if isinstance(value, list) else value for key, value in stored["variable"].items()
         }
         return cls(Variable(**fields), stored["level"])
 

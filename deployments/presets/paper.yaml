@@ -3,8 +3,8 @@ root: baguan-paper
 variables: [z, u, v, t, q, t2m, d2m, u10, v10, u100, v100, msl, sp, tcc, lcc, sst, tcw, tcwv, ssrd, fdir, tp1h, tp6h]
 levels: [50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000]
 statics: [lsm, z_surface, anor, isor, cl, slt]
-coarse: {source: files, paths: [era5], resolution: 0.25}
-fine: {source: files, paths: [ifs], resolution: 0.1}
+coarse: {source: cds, resolution: 0.25}
+fine: {source: mars, resolution: 0.1}
 periods: {synthetic: 2007/2016, train: 2017/2023, superres: 2018/2023, validation: 2024, test: 2025}
 seed: 0
 
@@ -21,6 +21,7 @@ superres:
   overlap: 0.25
   steps: 50000
   batch: 32  # Four on each of eight GPUs.
+  optimiser: adamw
   learning_rate: 2.0e-4
   final_learning_rate: 1.0e-8
   schedule: cosine
@@ -51,6 +52,7 @@ forecaster:
   pretrain: &pretrain
     steps: 250000
     batch: 32
+    optimiser: adamw
     learning_rate: 5.0e-4
     final_learning_rate: 1.0e-8
     schedule: cosine

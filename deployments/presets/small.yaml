@@ -14,6 +14,7 @@ superres:
   overlap: 0.25
   steps: 3000
   batch: 16
+  optimiser: muon
   learning_rate: 4.0e-3
   final_learning_rate: 1.0e-5
   schedule: cosine
@@ -44,6 +45,7 @@ forecaster:
   pretrain: &single_step
     steps: 2000
     batch: 16
+    optimiser: muon
     learning_rate: 2.0e-3
     final_learning_rate: 1.0e-5
     schedule: cosine

@@ -39,9 +39,7 @@ def _dataset(state: np.ndarray, channels: Sequence[Channel], grid: Grid, start: 
         if variable.name not in variables:
             sizes = {"time": 1, **({"level": len(levels)} if channel.level else {})}
             empty = np.full((*sizes.values(), *grid.shape), np.nan, np.float32)
-            variables[variable.name] = xr.Variable(
-                (*sizes, "latitude", "longitude"), empty, variable.attributes()
-            )
+            variables[variable.name] = xr.Variable((*sizes, "latitude", "longitude"), empty, variable.attributes())
         variables[variable.name].data[(0, levels.index(channel.level)) if channel.level else 0] = field
     axes = {
         "time": to_datetime64([start + lead]).astype("datetime64[ns]"),
@@ -49,9 +47,7 @@ def _dataset(state: np.ndarray, channels: Sequence[Channel], grid: Grid, start: 
         "latitude": grid.latitudes,
         "longitude": grid.longitudes,
     }
-    coordinates: dict[str, Any] = {
-        name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items()
-    }
+    coordinates: dict[str, Any] = {name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items()}
     reference = to_datetime64(start).astype("datetime64[ns]")
     coordinates["forecast_reference_time"] = ((), reference, {"standard_name": "forecast_reference_time"})
     coordinates["forecast_period"] = ("time", [lead], {"standard_name": "forecast_period", "units": "hours"})
@@ -73,9 +69,7 @@ def write_forecast(
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         unfinished = Path(folder) / path.name
         for index, (lead, state) in enumerate(states):
-            dataset = _dataset(state, channels, grid, start, lead).assign_attrs(
-                Conventions="CF-1.11", **attributes
-            )
+            dataset = _dataset(state, channels, grid, start, lead).assign_attrs(Conventions="CF-1.11", **attributes)
             if path.suffix.lower() == ".zarr":
                 how: dict[str, Any] = {"append_dim": "time"} if index else {"encoding": clock}
                 dataset.to_zarr(unfinished, consolidated=False, **how)

@@ -94,9 +94,7 @@ class Atmosphere:
         if name == "t":
             return self._warmth(time) - 42 * min(aloft, 1.7) + 3 * self._waves(time, lag - 1.2)
         if name == "q":
-            return (
-                0.012 * np.exp(-3 * aloft + 0.2 * self._waves(time, lag + 2.2)) * np.cos(self._lat / 1.2) ** 2
-            )
+            return 0.012 * np.exp(-3 * aloft + 0.2 * self._waves(time, lag + 2.2)) * np.cos(self._lat / 1.2) ** 2
         jet = 14 * min(aloft + 0.3, 1.5) * np.sin(2 * self._lat) ** 2 if name == "u" else 0
         return jet + 6 * (1 + aloft / 2) * self._waves(time, lag + (0.8 if name == "u" else np.pi / 2))
 

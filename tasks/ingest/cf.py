@@ -69,16 +69,12 @@ def _add(dataset: xr.Dataset, name: str, match: Match, recogniser: Recogniser, s
         variable = recogniser.catalogue["z_surface"]
     expver = data.coords["expver"].variable if "expver" in data.coords else xr.Variable((), 1)
     if variable.static:
-        indices = [
-            next((index for i, index in enumerate(indices) if not np.isnan(read(i)).all()), indices[0])
-        ]
+        indices = [next((index for i, index in enumerate(indices) if not np.isnan(read(i)).all()), indices[0])]
         chosen = dict(zip(sizes, indices[0], strict=True))
         time = None if times is None else int(times.isel(chosen, missing_dims="ignore"))
         place = (name, *indices[0])
         units = str(data.attrs.get("units", ""))
-        scan.fields.append(
-            Field(variable.name, None, time, None, 0, False, units, len(scan.geometries), place)
-        )
+        scan.fields.append(Field(variable.name, None, time, None, 0, False, units, len(scan.geometries), place))
         scan.geometries.append(geometry)
         return
     times = _checked_times(dataset, data, times)
@@ -113,9 +109,7 @@ def _add(dataset: xr.Dataset, name: str, match: Match, recogniser: Recogniser, s
     units, number = str(data.attrs.get("units", "")), len(scan.geometries)
     scan.geometries.append(geometry)
     lead_list = [0] * len(kept) if lead is None else lead.tolist()
-    rows = zip(
-        kept.tolist(), level.tolist(), valid.tolist(), starts, lead_list, provisional.tolist(), strict=True
-    )
+    rows = zip(kept.tolist(), level.tolist(), valid.tolist(), starts, lead_list, provisional.tolist(), strict=True)
     scan.fields += [
         Field(variable.parameter, hpa or None, time, start, ahead, early, units, number, (name, *indices[i]))
         for i, hpa, time, start, ahead, early in rows

@@ -52,9 +52,7 @@ def pressure_levels(data: xr.DataArray) -> xr.Variable | None:
         "millibar": 1,
         "millibars": 1,
     }
-    return (
-        xr.Variable(level.dims, level.values / per_hectopascal[units]) if units in per_hectopascal else None
-    )
+    return xr.Variable(level.dims, level.values / per_hectopascal[units]) if units in per_hectopascal else None
 
 
 def hours(coordinate: xr.DataArray) -> xr.Variable:

@@ -8,7 +8,7 @@ from baguan.storage.variables import Variable
 
 
 class BadField(BaguanError):
-    """The message completes a sentence that begins with the field's name."""
+    """A field that cannot be decoded, or whose values cannot be right."""
 
 
 def checked(values: np.ndarray, variable: Variable, grid: Grid) -> np.ndarray:

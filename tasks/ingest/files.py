@@ -19,7 +19,7 @@ from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
 from baguan.tasks.ingest.inventory import Inventory, origin_of
 from baguan.tasks.ingest.raw import RawFile, is_zarr, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
-from baguan.tasks.ingest.source import Source, Surroundings, Wanted
+from baguan.tasks.ingest.source import Deliveries, Source, Surroundings, Wanted
 from baguan.tasks.jobs import Reporter
 
 # Raise it when scans of the same file change.
@@ -37,8 +37,10 @@ def _expand(path: Path) -> Iterator[Path]:
 
 
 class FilesSource(Source):
+    settings: FilesSettings
+
     def __init__(self, settings: FilesSettings, surroundings: Surroundings) -> None:
-        self.settings, self.run = settings, surroundings
+        super().__init__(settings, surroundings)
         self._empty_paths: list[str] = []
 
     def identity(self) -> dict[str, Any]:
@@ -90,11 +92,7 @@ class FilesSource(Source):
 
     @cached_property
     def _grid(self) -> Grid:
-        settings = self.settings
-        # The grid is remembered, so that the archive can still be found when the raw files are gone.
-        scans = self.run.root / "scans"
-        note = f"grid-{fingerprint([self.run.role, settings.name, settings.area, settings.resolution])}.json"
-        remembered = scans.read_json(note)
+        remembered = self.remembered_grid(self.settings.name)
         grids = self._grids_of(static=False) or ({} if remembered else self._grids_of(static=True))
         if len(grids) > 1:
             (one, here), (other, there) = list(grids.items())[:2]
@@ -104,11 +102,10 @@ class FilesSource(Source):
             )
         if grids:
             grid = next(iter(grids))
-            if remembered != grid.to_json() and not self.run.read_only:
-                scans.write_json(note, grid.to_json())
+            self.remember_grid(self.settings.name, grid)
             return grid
         if remembered:
-            return Grid(**remembered)
+            return remembered
         inventory = Inventory(self._files, Grid.whole_globe(90))
         raise self._absent([inventory.explain(channel, [], 1) for channel in self.run.wanted])
 
@@ -166,9 +163,7 @@ class FilesSource(Source):
         if absent:
             raise self._absent(absent)
         if gaps and not self.settings.allow_gaps:
-            raise self._absent(
-                gaps, "Add the files, change `periods`, or set `allow_gaps: true` on the source."
-            )
+            raise self._absent(gaps, "Add the files, change `periods`, or set `allow_gaps: true` on the source.")
         for text in gaps:
             reporter.warn(f"Accepted as gaps: the {self.run.role} files have {text}.")
         for file in self._files if lacking else ():
@@ -190,7 +185,7 @@ class FilesSource(Source):
         cure = cure or "Add files that hold it, or change `variables`, `statics` or `periods`."
         return BaguanError("\n".join([f"The {self.run.role} files have", *lines, cure]))
 
-    def deliver(self, lacking: Wanted, reporter: Reporter) -> Iterator[tuple[Inventory, Wanted]]:
+    def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         try:
             yield self._inventory, lacking
         finally:

@@ -44,9 +44,7 @@ class Geometry:
         latitudes = np.sort(self.latitudes)[::-1]
         gaps = -np.diff(latitudes)
         count, first, step = max(self.reduced_rows, default=(0, 0.0, 0.0))
-        longitudes = _eastward(
-            np.array(self.longitudes) if self.longitudes else first + step * np.arange(count)
-        )
+        longitudes = _eastward(np.array(self.longitudes) if self.longitudes else first + step * np.arange(count))
         lon_gaps = np.diff(longitudes)
         steps = [float(axis.mean()) for axis in (gaps, lon_gaps) if len(axis)] or [1.0]
         lat_step, lon_step = steps[0], steps[-1]
@@ -54,9 +52,7 @@ class Geometry:
             abs(lon_gaps - lon_step) > 0.02 * lon_step + TOLERANCE_DEGREES
         ):
             raise UnusableGrid("has unevenly spaced latitudes or longitudes")
-        grid = Grid.canonical(
-            latitudes[0], longitudes[0], lat_step, lon_step, len(latitudes), len(longitudes)
-        )
+        grid = Grid.canonical(latitudes[0], longitudes[0], lat_step, lon_step, len(latitudes), len(longitudes))
         half_rows = _gaussian_number(latitudes)
         if not half_rows and not self.reduced_rows:
             return grid

@@ -87,9 +87,7 @@ def _add(message: int, recogniser: Recogniser, scan: Scan, geometries: dict[str,
     provisional = _optional(message, "experimentVersionNumber") == "0005"
     units = eccodes.codes_get(message, "units")
     scan.fields.append(
-        Field(
-            variable.parameter, level, time, start, time - run, provisional, units, geometries[section], place
-        )
+        Field(variable.parameter, level, time, start, time - run, provisional, units, geometries[section], place)
     )
 
 

@@ -184,9 +184,7 @@ def _cover(timeline: _Timeline, start: int, end: int) -> list[Term] | None:
     return None
 
 
-def _agreed(
-    copies: list[Located], values: dict[Located, np.ndarray], variable: Variable, what: str
-) -> np.ndarray:
+def _agreed(copies: list[Located], values: dict[Located, np.ndarray], variable: Variable, what: str) -> np.ndarray:
     if len(copies) > 1:
         copies = [copy for copy in copies if not np.isnan(values[copy]).all()] or copies[:1]
     for other in copies[1:]:

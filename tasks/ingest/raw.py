@@ -13,8 +13,8 @@ import eccodes
 import numpy as np
 import xarray as xr
 
-from baguan.storage.errors import BaguanError
 from baguan.tasks.ingest.cf import read_dataset, scan_dataset
+from baguan.tasks.ingest.checks import BadField
 from baguan.tasks.ingest.fields import Field, Recogniser, Scan
 from baguan.tasks.ingest.grib import read_grib, scan_grib
 
@@ -96,7 +96,7 @@ class RawFile:
             else:
                 yield from read_dataset(self.dataset(), fields)
         except _UNREADABLE as error:
-            raise BaguanError(f"{self} cannot be read ({error}). Replace it with a good copy.") from error
+            raise BadField(f"{self} cannot be read ({error}). Replace it with a good copy.") from error
 
     def close(self) -> None:
         if self._dataset is not None:

@@ -1,8 +1,17 @@
 """The settings of each kind of source."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, PositiveFloat, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from baguan.tasks.ingest.geometry import Area
 from baguan.tasks.settings import Settings
@@ -57,4 +66,61 @@ class SimulatedSettings(DeliveredSettings):
     )
 
 
-AnySourceSettings = Annotated[FilesSettings | SimulatedSettings, Field(discriminator="source")]
+class DownloadSettings(DeliveredSettings):
+    in_flight: PositiveInt = Field(2, description="Requests that wait or run at the service at once.")
+    retries: NonNegativeInt = Field(20, description="Further tries after a failure of the network or the service.")
+    retry_seconds: PositiveFloat = Field(5, description="The first pause between tries; it doubles up to 120-fold.")
+    timeout_seconds: PositiveFloat = Field(120, description="How long a connection may stay silent.")
+    queue_hours: PositiveFloat = Field(72, description="How long to wait for one delivery.")
+
+
+class AccountSettings(DownloadSettings):
+    source: Literal["cds", "mars"]
+    secret: str | None = Field(
+        None, description="The name of a Prefect Secret with the key; by default the client's file or variables."
+    )
+
+
+def _web_address(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("must begin with https:// or http://")
+    return url
+
+
+WebAddress = Annotated[str, AfterValidator(_web_address)]
+
+
+class OpenDataSettings(DownloadSettings):
+    source: Literal["opendata"]
+    mirror: str = Field(
+        "aws",
+        pattern=r"^(aws|ecmwf|google|https?://.+)$",
+        description="`aws`, `google`, `ecmwf` (only the last days) or a URL.",
+    )
+
+
+class NcarSettings(DownloadSettings):
+    source: Literal["ncar"]
+    resolution: PositiveFloat = Field(0.1, description="In degrees.")
+    url: WebAddress = Field("https://data.gdex.ucar.edu/d113001", description="The data set's root.")
+
+
+class ZarrSettings(DownloadSettings):
+    source: Literal["zarr"]
+    url: str = Field(description="A folder, or a gs://, s3:// or https:// address.")
+    anonymous: bool = Field(True, description="False: use your cloud credentials (for gs://, install gcsfs).")
+    name: str | None = Field(None, description="Identifies the archive; by default the `url`.")
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_key(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.netloc and (parts.username or parts.query):
+            raise ValueError("must hold no password or token, since it is logged and stored")
+        return url
+
+
+AnySourceSettings = Annotated[
+    FilesSettings | AccountSettings | OpenDataSettings | NcarSettings | ZarrSettings | SimulatedSettings,
+    Field(discriminator="source"),
+]

@@ -1,6 +1,5 @@
 """The `simulated` source: it writes GRIB, which is then ingested like any other."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from baguan.storage.errors import BaguanError
@@ -14,15 +13,13 @@ from baguan.tasks.ingest.grib_writer import GribEncoder
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import scan_path
 from baguan.tasks.ingest.settings import SimulatedSettings
-from baguan.tasks.ingest.source import Source, Surroundings, Wanted
+from baguan.tasks.ingest.source import Deliveries, Source, Wanted
 from baguan.tasks.jobs import Reporter
 
 
 class SimulatedSource(Source):
     simulated = True
-
-    def __init__(self, settings: SimulatedSettings, surroundings: Surroundings) -> None:
-        self.settings, self.run = settings, surroundings
+    settings: SimulatedSettings
 
     def identity(self) -> dict[str, Any]:
         return {"source": "simulated", "name": self.settings.like, "seed": self.settings.seed}
@@ -32,11 +29,9 @@ class SimulatedSource(Source):
 
     def check(self, lacking: Wanted, reporter: Reporter) -> None:
         if unknown := [channel.name for channel in lacking if channel.variable.name not in CATALOGUE]:
-            raise BaguanError(
-                f"The simulated atmosphere has no {', '.join(unknown)}. Drop it from the config."
-            )
+            raise BaguanError(f"The simulated atmosphere has no {', '.join(unknown)}. Drop it from the config.")
 
-    def deliver(self, lacking: Wanted, reporter: Reporter) -> Iterator[tuple[Inventory, Wanted]]:
+    def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         grid = self.grid()
         atmosphere = Atmosphere(grid, self.settings.seed, self.settings.like == "era5")
         folder = self.run.scratch / f"simulated-{fingerprint([self.identity(), grid.to_json()])}"

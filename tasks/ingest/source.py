@@ -1,7 +1,7 @@
 """What the ingest stage asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from baguan.storage.archive import Entry
+from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
@@ -18,6 +19,7 @@ from baguan.tasks.jobs import Reporter
 
 # The times wanted of each channel; a static channel has the one `STATIC_TIME`.
 Wanted = dict[Channel, np.ndarray]
+Deliveries = Generator[tuple[Inventory, Wanted], None, None]
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,16 @@ class Surroundings:
     recogniser: Recogniser
     wanted: Wanted
     step_hours: int
+    # From the name of a Prefect Secret to its `key`, and perhaps its `url` and `email`.
+    secret: Callable[[str], dict[str, str]]
     read_only: bool = False
 
 
 class Source(ABC):
     simulated: ClassVar[bool] = False
+
+    def __init__(self, settings: Any, surroundings: Surroundings) -> None:
+        self.settings, self.run = settings, surroundings
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -52,6 +59,24 @@ class Source(ABC):
         """Raise, before any long work, if what the archive lacks cannot be had."""
 
     @abstractmethod
-    def deliver(self, lacking: Wanted, reporter: Reporter) -> Iterator[tuple[Inventory, Wanted]]:
+    def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         """Raw files, each with the part of `lacking` that they are for. When the iterator is resumed, that
         part has been stored."""
+
+    def reject(self) -> None:  # noqa: B027
+        """The last delivery held a bad field, so the next run must not be given the same."""
+
+    def remembered_grid(self, name: str) -> Grid | None:
+        """For sources whose grid only their data tells: an archive must be found when that is out of reach."""
+        stored = (self.run.root / "scans").read_json(self._grid_note(name))
+        return Grid(**stored) if stored else None
+
+    def remember_grid(self, name: str, grid: Grid) -> None:
+        if not self.run.read_only and grid != self.remembered_grid(name):
+            (self.run.root / "scans").write_json(self._grid_note(name), grid.to_json())
+
+    def _grid_note(self, name: str) -> str:
+        settings = self.settings
+        return (
+            f"grid-{fingerprint([self.run.role, settings.source, name, settings.area, settings.resolution])}.json"
+        )

@@ -3,10 +3,23 @@
 from typing import Any
 
 from baguan.tasks.ingest.files import FilesSource
+from baguan.tasks.ingest.services.cds import CdsSource
+from baguan.tasks.ingest.services.mars import MarsSource
+from baguan.tasks.ingest.services.ncar import NcarSource
+from baguan.tasks.ingest.services.opendata import OpenDataSource
+from baguan.tasks.ingest.services.zarr_store import ZarrSource
 from baguan.tasks.ingest.simulated import SimulatedSource
 from baguan.tasks.ingest.source import Source, Surroundings
 
-_KINDS: dict[str, Any] = {"files": FilesSource, "simulated": SimulatedSource}
+_KINDS: dict[str, type[Source]] = {
+    "files": FilesSource,
+    "cds": CdsSource,
+    "mars": MarsSource,
+    "opendata": OpenDataSource,
+    "zarr": ZarrSource,
+    "ncar": NcarSource,
+    "simulated": SimulatedSource,
+}
 
 
 def open_source(settings: Any, surroundings: Surroundings) -> Source:

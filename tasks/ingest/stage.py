@@ -1,5 +1,6 @@
 """The ingest stage: one source into its archive, a calendar partition at a time."""
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from baguan.storage.lease import Lease
 from baguan.storage.periods import Period, describe_times, format_time, split_by_calendar
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
+from baguan.tasks.ingest.checks import BadField
 from baguan.tasks.ingest.inventory import Inventory, origin_of
 from baguan.tasks.ingest.source import Source, Surroundings, Wanted
 from baguan.tasks.jobs import Job, Reporter, State
@@ -59,9 +61,7 @@ class Ingest:
         jobs = [IngestJob(self, "statics", statics)] if statics else []
         if changing:
             partitions = split_by_calendar(self.wanted[changing[0]], partition_unit(self.archive.grid))
-            jobs += [
-                IngestJob(self, label, wanted_fields(changing, times)) for label, times in partitions.items()
-            ]
+            jobs += [IngestJob(self, label, wanted_fields(changing, times)) for label, times in partitions.items()]
         return jobs
 
     def check(self, reporter: Reporter) -> None:
@@ -131,15 +131,23 @@ class IngestJob(Job):
             if not (lacking := self.lacking):
                 return False
             archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
-            done, total = 0, sum(map(len, lacking.values()))
-            for inventory, part in self.ingest.source.deliver(lacking, reporter):
+            try:
+                self._store_deliveries(lacking, reporter)
+            except BadField:
+                self.ingest.source.reject()
+                raise
+            self.lacking = {}
+        return True
+
+    def _store_deliveries(self, lacking: Wanted, reporter: Reporter) -> None:
+        done, total = 0, sum(map(len, lacking.values()))
+        with contextlib.closing(self.ingest.source.deliver(lacking, reporter)) as deliveries:
+            for inventory, part in deliveries:
                 for channel, times in part.items():
-                    for _, run in archive.by_shard(times):
+                    for _, run in self.ingest.archive.by_shard(times):
                         self._store(inventory, channel, run, reporter)
                         done += len(run)
                         reporter.progress(done, total, channel.name)
-            self.lacking = {}
-        return True
 
     def _store(self, inventory: Inventory, channel: Channel, times: list[int], reporter: Reporter) -> None:
         archive, step = self.ingest.archive, self.ingest.step_hours
@@ -150,17 +158,13 @@ class IngestJob(Job):
             origin = origins[STATIC_TIME]
             origins[STATIC_TIME] = origin._replace(label=f"{origin.label} at {format_time(date)}")
         if fields:
-            archive.write(
-                channel, list(fields), np.stack(list(fields.values())), [origins[t] for t in fields]
-            )
+            archive.write(channel, list(fields), np.stack(list(fields.values())), [origins[t] for t in fields])
         if not (missing := [time for time in times if time not in fields]):
             return
         problem = inventory.explain(channel, missing, step)
         if empty := [time for time in missing if time in derived]:
             when = "" if channel.variable.static else f" at {describe_times(empty, step)}"
-            problem = (
-                f"only missing values for {channel.name}{when}, in {derived[empty[0]][0].copies[0].file}"
-            )
+            problem = f"only missing values for {channel.name}{when}, in {derived[empty[0]][0].copies[0].file}"
         problem = f"The {self.ingest.role} source has {problem}."
         if channel.variable.static:
             raise BaguanError(problem)

@@ -12,8 +12,7 @@ _SAME = (1.0, 0.0)
 _CELSIUS = ("c", "°c", "degc", "degreec", "degreesc", "celsius", "degreecelsius", "degreescelsius")
 _METRES = ("m", "gpm", "meter", "meters", "metre", "metres")
 _CONVERSIONS: dict[str, dict[str, tuple[float, float]]] = {
-    "K": dict.fromkeys(("kelvin", "degk", "degreek", "degreesk"), _SAME)
-    | dict.fromkeys(_CELSIUS, (1.0, 273.15)),
+    "K": dict.fromkeys(("kelvin", "degk", "degreek", "degreesk"), _SAME) | dict.fromkeys(_CELSIUS, (1.0, 273.15)),
     "Pa": dict.fromkeys(("pascal", "pascals"), _SAME)
     | dict.fromkeys(("hpa", "mb", "mbar", "millibar", "millibars", "hectopascal"), (100.0, 0.0))
     | {"kpa": (1000.0, 0.0)},

@@ -37,9 +37,7 @@ def skill_curves(scores: pd.DataFrame, units: str) -> Figure:
     for panel, metric, label in zip(panels, ("rmse", "acc"), (f"RMSE ({units})", "ACC"), strict=True):
         for model, style in _LINES.items():
             rows = scores[(scores.model == model) & (scores.metric == metric)]
-            panel.plot(
-                rows.lead_hours, rows.value, label=model, marker="." if len(rows) == 1 else "", **style
-            )
+            panel.plot(rows.lead_hours, rows.value, label=model, marker="." if len(rows) == 1 else "", **style)
         longest = int(scores.lead_hours.max())
         panel.set_xticks(range(0, longest + 1, 12 if longest <= 96 else 24 * (1 + longest // 241)))
         panel.set_xlabel("Lead time (h)")

@@ -66,9 +66,7 @@ class StatisticsJob(OutputJob):
         if valid.all():
             valid = ~self._land()
         if not valid.any():
-            raise BaguanError(
-                f"{self.channel.name} has no valid point on this grid. Drop it from `variables`."
-            )
+            raise BaguanError(f"{self.channel.name} has no valid point on this grid. Drop it from `variables`.")
         weights = grid.latitude_weights()[:, None] * valid
         mean, std = values.summary(weights)
         summary = {"mean": mean, "std": std, "increment_std": increments.summary(weights)[1]}
@@ -132,6 +130,4 @@ class Statistics:
             return np.zeros((0, *experiment.grid.shape), np.float32)
         statics = experiment.fine.series(experiment.statics).read([STATIC_TIME])[0].astype(np.float64)
         centred = statics - np.nanmean(statics, axis=(1, 2), keepdims=True)
-        return np.nan_to_num(centred / np.nanstd(statics, axis=(1, 2), keepdims=True).clip(min=1e-6)).astype(
-            "f4"
-        )
+        return np.nan_to_num(centred / np.nanstd(statics, axis=(1, 2), keepdims=True).clip(min=1e-6)).astype("f4")

@@ -46,9 +46,7 @@ def coarse_series(experiment: Experiment, period: Period) -> Series:
     return series
 
 
-def paired_series(
-    experiment: Experiment, period: Period, channel: int | None = None
-) -> tuple[Series, Series]:
+def paired_series(experiment: Experiment, period: Period, channel: int | None = None) -> tuple[Series, Series]:
     """Every coarse channel and one fine channel, or all, at the times that both archives have."""
     channels = experiment.channels if channel is None else [experiment.channels[channel]]
     coarse, fine = coarse_series(experiment, period), experiment.fine.series(channels, period)

@@ -34,9 +34,7 @@ class Tiles(Objective):
 
         def cut(series: Series, row_indices: Tensor, col_indices: Tensor) -> Tensor:
             places = zip(times.tolist(), row_indices.numpy(), col_indices.numpy(), strict=True)
-            return torch.from_numpy(np.stack([series.read_window(*place) for place in places])).to(
-                self.weights
-            )
+            return torch.from_numpy(np.stack([series.read_window(*place) for place in places])).to(self.weights)
 
         windows = cut(coarse, rows.coarse_indices(starts[:, 0]), cols.coarse_indices(starts[:, 1]))
         targets = cut(fine, rows.fine_indices(starts[:, 0])[0], cols.fine_indices(starts[:, 1])[0])

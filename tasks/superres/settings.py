@@ -8,9 +8,7 @@ from baguan.tasks.training.settings import Optimisation
 
 class SuperresNetwork(Settings):
     width: PositiveInt = Field(description="The body's width.")
-    depths: tuple[PositiveInt, ...] = Field(
-        min_length=1, description="Swin V2 blocks in each residual group."
-    )
+    depths: tuple[PositiveInt, ...] = Field(min_length=1, description="Swin V2 blocks in each residual group.")
     heads: PositiveInt = Field(description="Attention heads.")
     window: PositiveInt = Field(description="Tokens along a window's side.")
     learned_channels: PositiveInt = Field(description="Learned fine-grid fields that join the statics.")

@@ -79,15 +79,11 @@ class SuperresJob(OutputJob):
         model.bounds = torch.tensor(self.channel.variable.limits)
         model.valid = torch.from_numpy(self.statistics.valid(self.index))
         model.statics = torch.from_numpy(self.statistics.standardised_statics())
-        objective = Tiles(
-            model.to(choose_device(runtime)), training, validation, self.settings.validation_samples
-        )
+        objective = Tiles(model.to(choose_device(runtime)), training, validation, self.settings.validation_samples)
         objective.calibrate()
         seed = [experiment.seed, list(Stage).index(self.stage)]
         checkpoints = Checkpoints(self.checkpoint_folder)
-        curve = Trainer(
-            objective, self.settings, seed, runtime, checkpoints, reporter, self.lease.check
-        ).train()
+        curve = Trainer(objective, self.settings, seed, runtime, checkpoints, reporter, self.lease.check).train()
         description = {
             "format": FORMAT_VERSION,
             "recipe": "swin2sr",

@@ -156,9 +156,7 @@ class SynthesisJob(Job):
                 wanted = self.lacking.get(channel, {})
                 if not (tokens := {time: wanted[time] for time in run.tolist() if time in wanted}):
                     continue
-                donor = next(
-                    (one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None
-                )
+                donor = next((one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None)
                 if donor:
                     fields = donor.read(channel, list(tokens))
                 else:
@@ -166,7 +164,5 @@ class SynthesisJob(Job):
                     if channel not in models:
                         models[channel] = job.load()
                     fields = super_resolve(job, models[channel], coarse, run)[np.isin(run, list(tokens))]
-                archive.write(
-                    channel, list(tokens), fields, [Origin(token, job.name) for token in tokens.values()]
-                )
+                archive.write(channel, list(tokens), fields, [Origin(token, job.name) for token in tokens.values()])
             reporter.progress(number + 1, len(runs))

@@ -34,18 +34,14 @@ class SingleStep(Objective):
         while horizon and not len(starts := starts_with_targets(validation, horizon)):
             horizon -= 1
         if not horizon:
-            raise BaguanError(
-                f"`periods.validation` has no two times {LEAD_HOURS} hours apart. Make it longer."
-            )
+            raise BaguanError(f"`periods.validation` has no two times {LEAD_HOURS} hours apart. Make it longer.")
         self.validation_starts, self.validation_steps = spread(starts, most_validated), horizon
 
     def _tensor(self, states: np.ndarray) -> Tensor:
         return torch.from_numpy(states).to(self.device)
 
     def _error(self, prediction: Tensor, target: np.ndarray) -> Tensor:
-        return weighted_mae(
-            prediction / self.model.scale, self._tensor(target) / self.model.scale, self.weights
-        )
+        return weighted_mae(prediction / self.model.scale, self._tensor(target) / self.model.scale, self.weights)
 
     def _predict(self, states: Tensor, times: np.ndarray, randoms: list[np.random.Generator]) -> Tensor:
         depth = self.model.network.shape.depth
@@ -60,9 +56,7 @@ class SingleStep(Objective):
     def validate(self, at_once: int) -> float:
         starts, steps, total = self.validation_starts, self.validation_steps, 0.0
         for times in np.split(starts, range(at_once, len(starts), at_once)):
-            for k, state in enumerate(
-                rollout(self.model, self.validation.read(times), times, steps), start=1
-            ):
+            for k, state in enumerate(rollout(self.model, self.validation.read(times), times, steps), start=1):
                 # A diverged state must not pass for a masked one.
                 state = torch.where(self.model.valid, state, 0.0)
                 total += self._error(state, self.validation.read(times + k * LEAD_HOURS)).sum().item() / k
@@ -125,17 +119,13 @@ class Replay(SingleStep):
         rows = [[*place, one.series, one.start, one.steps] for place, one in self.buffers.items()]
         state = {"trajectories": torch.tensor(rows, dtype=torch.int64).reshape(-1, 5)}
         if self.stores_states and rows:
-            state["states"] = torch.stack(
-                [one.state for one in self.buffers.values() if one.state is not None]
-            )
+            state["states"] = torch.stack([one.state for one in self.buffers.values() if one.state is not None])
         return state
 
     def restore(self, state: Tensors, reporter: Reporter) -> None:
         rows = state["trajectories"].tolist()
         if rows and "states" not in state:
-            reporter.warn(
-                "The replay buffer was too large to store and is regenerated: not a bit-exact resume."
-            )
+            reporter.warn("The replay buffer was too large to store and is regenerated: not a bit-exact resume.")
         for index, (slot, place, series, start, steps) in enumerate(rows):
             if "states" in state:
                 carried = state["states"][index].clone()

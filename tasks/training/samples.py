@@ -20,9 +20,7 @@ def spread(times: np.ndarray, most: int) -> np.ndarray:
     """At most so many of the times, from all over the period and at all hours of the day."""
     if len(times) <= most:
         return times
-    return np.concatenate(
-        [part[[index % len(part)]] for index, part in enumerate(np.array_split(times, most))]
-    )
+    return np.concatenate([part[[index % len(part)]] for index, part in enumerate(np.array_split(times, most))])
 
 
 class Samples:

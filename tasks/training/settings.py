@@ -12,7 +12,8 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 class Optimisation(Settings):
     steps: PositiveInt = Field(description="Optimiser steps.")
     batch: PositiveInt = Field(description="Samples in a step, over all devices.")
-    learning_rate: PositiveFloat = Field(description="AdamW's peak learning rate.")
+    optimiser: Literal["adamw", "muon"] = Field(description="With `muon`, AdamW keeps all but the weight matrices.")
+    learning_rate: PositiveFloat = Field(description="The peak learning rate.")
     final_learning_rate: NonNegativeFloat = Field(description="Where the cosine schedule ends.")
     schedule: Literal["cosine", "constant"] = Field(description="The schedule after the warm-up.")
     warmup: Share = Field(description="The share of the steps over which the rate rises linearly.")

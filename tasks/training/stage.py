@@ -83,9 +83,7 @@ class ForecasterJob(OutputJob):
             model.network.calendar.mark_seen(torch.from_numpy(day_of_year(partition[:, 1])))
         hold_within([*training, validation], runtime.memory_gb * 1e9)
         if isinstance(settings, RolloutSettings):
-            objective: SingleStep = Replay(
-                model, samples, validation, settings, runtime.replay_checkpoint_gb * 1e9
-            )
+            objective: SingleStep = Replay(model, samples, validation, settings, runtime.replay_checkpoint_gb * 1e9)
         else:
             objective = SingleStep(model, samples, validation, settings.validation_samples)
         seed = [experiment.seed, list(Stage).index(self.stage)]

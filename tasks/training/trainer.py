@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from baguan.models.muon import Muon
 from baguan.storage.checkpoints import Checkpoints, Tensors, under_prefix, with_prefix
 from baguan.storage.errors import BaguanError
 from baguan.tasks.jobs import Reporter
@@ -66,6 +67,18 @@ def seeded(seed: int, build: Callable[[], Any]) -> Any:
         return build()
 
 
+def _optimisers(model: nn.Module, settings: Optimisation) -> list[torch.optim.Optimizer]:
+    """Only weight matrices decay, and only they can be Muon's."""
+    matrices, others = [], []
+    for name, parameter in model.named_parameters():
+        (matrices if name.endswith("weight") and parameter.ndim > 1 else others).append(parameter)
+    groups = [{"params": others, "weight_decay": 0.0}]
+    if settings.optimiser == "muon":
+        return [torch.optim.AdamW(groups, betas=settings.betas, fused=True), Muon(matrices, settings.weight_decay)]
+    groups.append({"params": matrices, "weight_decay": settings.weight_decay})
+    return [torch.optim.AdamW(groups, betas=settings.betas, fused=True)]
+
+
 class Trainer:
     """A resumed training equals an uninterrupted one: chance derives from (seed, step, slot), the schedule
     from the step, and everything else is in the checkpoint."""
@@ -85,17 +98,7 @@ class Trainer:
         self.before_saving = before_saving
         self.at_once = min(runtime.micro_batch or settings.batch, settings.batch)
         self.parameters = list(self.model.parameters())
-        decayed = {
-            id(p) for name, p in self.model.named_parameters() if name.endswith("weight") and p.ndim > 1
-        }
-        groups = [
-            {
-                "params": [p for p in self.parameters if id(p) in decayed],
-                "weight_decay": settings.weight_decay,
-            },
-            {"params": [p for p in self.parameters if id(p) not in decayed], "weight_decay": 0.0},
-        ]
-        self.optimiser = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
+        self.optimisers = _optimisers(self.model, settings)
         self.progress = Progress()
         self.best: Tensors = {}
 
@@ -123,7 +126,7 @@ class Trainer:
     def _step(self) -> None:
         settings, progress = self.settings, self.progress
         self.model.train()
-        self.optimiser.zero_grad()
+        self.model.zero_grad()
         total = 0.0
         for first in range(0, settings.batch, self.at_once):
             slots = range(first, min(first + self.at_once, settings.batch))
@@ -133,9 +136,10 @@ class Trainer:
             total += loss.item()
         norm = nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True).item()
         if math.isfinite(total) and math.isfinite(norm):
-            for group in self.optimiser.param_groups:
-                group["lr"] = learning_rate(settings, progress.step)
-            self.optimiser.step()
+            for optimiser in self.optimisers:
+                for group in optimiser.param_groups:
+                    group["lr"] = learning_rate(settings, progress.step)
+                optimiser.step()
             progress.loss_sum += total
             progress.loss_count += 1
             progress.skipped_in_a_row = 0
@@ -143,9 +147,7 @@ class Trainer:
             progress.skipped_in_a_row += 1
             if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
                 raise self._diverged()
-            self.reporter.warn(
-                f"Step {progress.step + 1} gave a non-finite loss or gradient and was skipped."
-            )
+            self.reporter.warn(f"Step {progress.step + 1} gave a non-finite loss or gradient and was skipped.")
         progress.step += 1
 
     def _diverged(self) -> BaguanError:
@@ -172,8 +174,9 @@ class Trainer:
         if not all(parameter.isfinite().all() for parameter in self.parameters):
             raise self._diverged()
         moments = {
-            f"{index}/{name}": value
-            for index, state in self.optimiser.state_dict()["state"].items()
+            f"{number}/{index}/{name}": value
+            for number, optimiser in enumerate(self.optimisers)
+            for index, state in optimiser.state_dict()["state"].items()
             for name, value in state.items()
         }
         tensors = (
@@ -191,11 +194,12 @@ class Trainer:
             return
         tensors, notes = checkpoint
         self.model.load_state_dict(under_prefix("model", tensors))
-        state: dict[int, Tensors] = {}
-        for key, value in under_prefix("optimiser", tensors).items():
-            index, name = key.split("/")
-            state.setdefault(int(index), {})[name] = value.clone()
-        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": state})
+        for number, optimiser in enumerate(self.optimisers):
+            state: dict[int, Tensors] = {}
+            for key, value in under_prefix(f"optimiser/{number}", tensors).items():
+                index, name = key.split("/")
+                state.setdefault(int(index), {})[name] = value.clone()
+            optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
         self.best = under_prefix("best", tensors)
         self.progress = Progress(**notes["progress"])
         self.objective.restore(under_prefix("objective", tensors), self.reporter)

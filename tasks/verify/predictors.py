@@ -89,9 +89,7 @@ class Bicubic(Predictor):
         low, high = np.array([c.variable.limits for c in coarse.channels], np.float32).T[:, :, None, None]
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            yield torch.from_numpy(
-                interpolate(coarse.read(starts), coarse.archive.grid, grid).clip(low, high)
-            )
+            yield torch.from_numpy(interpolate(coarse.read(starts), coarse.archive.grid, grid).clip(low, high))
 
         return predict
 
@@ -109,8 +107,6 @@ class SuperResolved(Bicubic):
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
             states = coarse.read(starts)
-            yield torch.from_numpy(
-                np.stack([super_resolve(*pair, states, starts) for pair in models], axis=1)
-            )
+            yield torch.from_numpy(np.stack([super_resolve(*pair, states, starts) for pair in models], axis=1))
 
         return predict

@@ -53,9 +53,7 @@ class ScoreJob(OutputJob):
         starts = truth.times[truth.times % _START_EVERY_HOURS == 0]
         starts = starts[np.any([truth.has(starts + lead) for lead in self.leads], axis=0)]
         if not len(starts):
-            raise BaguanError(
-                f"`periods.{self.settings.period}` has no 00 or 12 UTC start with a later time."
-            )
+            raise BaguanError(f"`periods.{self.settings.period}` has no 00 or 12 UTC start with a later time.")
         return starts
 
     def build(self, reporter: Reporter) -> None:

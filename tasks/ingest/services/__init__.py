@@ -1,0 +1,1 @@
+"""Sources that download: what each service offers, and how it is asked."""

@@ -1,0 +1,95 @@
+"""Bounded retries, and downloads that continue where they broke off."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import requests
+
+from baguan.storage.errors import BaguanError
+from baguan.tasks.ingest.settings import DownloadSettings
+from baguan.tasks.jobs import Reporter
+
+Result = TypeVar("Result")
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+# The pause between tries grows to this many times the first.
+LONGEST_PAUSE = 120
+
+
+class Transient(Exception):
+    """Worth trying again, after at least `retry_after` seconds."""
+
+    def __init__(self, reason: str, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+class Gone(Exception):
+    """Nothing is at that address, or no longer."""
+
+
+def as_transient(error: requests.RequestException) -> Transient | None:
+    response = error.response
+    if response is None or not isinstance(error, requests.HTTPError):
+        lasting = isinstance(error, requests.exceptions.SSLError | requests.exceptions.MissingSchema)
+        return None if lasting else Transient(type(error).__name__)
+    if response.status_code not in _PASSING_STATUSES:
+        return None
+    wait = response.headers.get("Retry-After", "")
+    return Transient(f"HTTP {response.status_code}", min(int(wait), 3600) if wait.isdecimal() else 0)
+
+
+def retrying(action: Callable[[], Result], service: str, settings: DownloadSettings, reporter: Reporter) -> Result:
+    failures = 0
+    while True:
+        try:
+            return action()
+        except Transient as error:
+            failure = error
+        except requests.RequestException as error:
+            if (passing := as_transient(error)) is None:
+                raise BaguanError(f"{service} refused a request: {error}") from None
+            failure = passing
+        if failures == settings.retries:
+            raise BaguanError(
+                f"{service} failed {failures + 1} times in a row ({failure}). Check the network and the "
+                "service's status. The same command continues from here."
+            )
+        pause = max(failure.retry_after, settings.retry_seconds * min(2**failures, LONGEST_PAUSE))
+        reporter.warn(f"{service} did not answer well ({failure}); trying again in {pause:g} s.")
+        time.sleep(pause)
+        failures += 1
+
+
+def download(url: str, partial: Path, size: int | None, timeout: float) -> None:
+    """Complete the file `partial`. One attempt that gains bytes leads to the next; one that gains none raises."""
+    while True:
+        have = partial.stat().st_size if partial.exists() else 0
+        if have and have == size:
+            return
+        try:
+            _continue(url, partial, have, timeout)
+            if size is None or partial.stat().st_size == size:
+                return
+            if partial.stat().st_size > size:
+                partial.unlink()
+            raise Transient("a download of the wrong size")
+        except (Transient, requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
+            if not partial.exists() or partial.stat().st_size <= have:
+                raise
+
+
+def _continue(url: str, partial: Path, have: int, timeout: float) -> None:
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+        if response.status_code in (404, 410):
+            raise Gone(f"HTTP {response.status_code}")
+        if response.status_code == 416:
+            partial.unlink()
+            raise Transient("a download that could not be continued")
+        response.raise_for_status()
+        with partial.open("ab" if response.status_code == 206 else "wb") as file:
+            for block in response.iter_content(2**16):
+                file.write(block)

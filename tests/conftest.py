@@ -1,0 +1,49 @@
+import os
+import tempfile
+
+# Before Prefect or a cloud client is imported: nothing may use the developer's settings or call out.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "CDSAPI_", "ECMWF_"))]:
+    del os.environ[name]
+_home = tempfile.TemporaryDirectory(prefix="baguan-tests-")
+os.environ.update(
+    HOME=_home.name,
+    XDG_CACHE_HOME=f"{_home.name}/cache",
+    PREFECT_HOME=f"{_home.name}/prefect",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    DO_NOT_TRACK="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    OMP_NUM_THREADS="1",
+)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def finished_once(tmp_path_factory):
+    """The tiny simulated project, run to its end. Read it only."""
+    project = tiny.Project.create(tmp_path_factory.mktemp("finished"))
+    project.run()
+    return project
+
+
+@pytest.fixture
+def finished(finished_once, tmp_path):
+    """A copy to change."""
+    return finished_once.copy(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    """The variables that point a command at one Prefect server, shared because it is slow to start."""
+    from prefect.settings import get_current_settings
+
+    from baguan.flows.server import prefect_server
+
+    with prefect_server():
+        api = get_current_settings().api
+        yield {"PREFECT_API_URL": api.url, "PREFECT_API_AUTH_STRING": api.auth_string.get_secret_value()}

@@ -1,0 +1,142 @@
+"""What the loopback stand-ins for the data services share: a server, faults on demand, and the truth."""
+
+import contextlib
+import json
+import re
+import threading
+from collections import deque
+from functools import lru_cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from baguan.storage.grid import Grid
+from baguan.storage.variables import CATALOGUE, Channel
+from baguan.tasks.ingest.atmosphere import Atmosphere
+
+
+@lru_cache
+def atmosphere(grid, like_era5):
+    return Atmosphere(grid, 0, like_era5)
+
+
+def running_total(world, parameter, run, step):
+    return sum(
+        (world.hourly(parameter, run + hour) for hour in range(1, step + 1)), 0 * world.hourly(parameter, run)
+    )
+
+
+def area_grid(area, step):
+    north, west, south, east = map(float, area)
+    return Grid(north, west, step, step, round((north - south) / step) + 1, round((east - west) / step) + 1)
+
+
+def channel_of(key, value, level):
+    """The channel that a service means by a name or parameter id, on a pressure level or not."""
+    variables = [v for v in CATALOGUE.values() if getattr(v, key) == value and v.on_levels == bool(level)]
+    return Channel(variables[0], int(level) if level else None)
+
+
+def hours(date, hour):
+    return int(np.datetime64(date, "h").astype(int)) + int(hour)
+
+
+class StandIn:
+    """`faults` lists what the next matching requests get instead of their answer: (pattern, fault), where a
+    fault is an HTTP status, "cut" (half the body, then the connection closes) or "stall" (half, then silence)."""
+
+    def __init__(self):
+        self.faults, self.log = deque(), []
+        self.stalled, self._closing = threading.Event(), threading.Event()
+        outer = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def handle_any(self):
+                with contextlib.suppress(ConnectionError):
+                    outer._handle(self)
+
+            do_GET = do_POST = do_DELETE = do_HEAD = handle_any
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def answer(self, method, path, headers, body):
+        """The status, the content (bytes or JSON), and optionally headers."""
+        raise NotImplementedError
+
+    def _handle(self, handler):
+        path, wanted = urlsplit(handler.path).path, handler.headers.get("Range")
+        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+        line, fault = f"{handler.command} {path}", None
+        self.log.append(f"{line} {wanted}" if wanted else line)
+        if self.faults and re.search(self.faults[0][0], line):
+            fault = self.faults.popleft()[1]
+        if isinstance(fault, int):
+            status, content, headers = fault, {"title": "try later"}, {"Retry-After": "0"}
+        else:
+            status, content, *rest = self.answer(handler.command, path, handler.headers, body and json.loads(body))
+            headers = dict(*rest)
+        if not isinstance(content, bytes):
+            content, headers["Content-Type"] = json.dumps(content).encode(), "application/json"
+        elif wanted and status == 200:
+            first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", wanted).groups()
+            part = content[int(first) : int(last) + 1 if last else None]
+            headers["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
+            status, content = 206, part
+        handler.send_response(status)
+        for name, value in {"Content-Length": len(content), "Accept-Ranges": "bytes", **headers}.items():
+            handler.send_header(name, str(value))
+        handler.end_headers()
+        if handler.command != "HEAD":
+            handler.wfile.write(content[: len(content) // 2] if fault in ("cut", "stall") else content)
+        if fault == "stall":
+            self.stalled.set()
+            self._closing.wait(120)
+
+
+class Queueing(StandIn):
+    """`fates` lists what becomes of the next jobs: full, failed, expired, short or wrong. While `hold` is
+    set, no job finishes."""
+
+    key = "s3cret-key-0123"
+
+    def __init__(self):
+        super().__init__()
+        self.jobs, self.fates, self.hold, self.most_fields, self.most_open = {}, deque(), False, 10**6, 0
+
+    def enqueue(self, request):
+        name = f"job{len(self.jobs)}"
+        fate = self.fates.popleft() if self.fates else None
+        self.jobs[name] = {"request": request, "fate": fate, "polls": 0, "deleted": False}
+        self.most_open = max(self.most_open, sum(not job["deleted"] for job in self.jobs.values()))
+        return name
+
+    def waiting(self, job):
+        job["polls"] += 1
+        return self.hold or job["polls"] < 2
+
+    def result(self, job):
+        if "result" not in job:
+            messages = self.messages(job["request"], 0.01 if job["fate"] == "wrong" else 1)
+            job["result"] = b"".join(messages[:-1] if job["fate"] == "short" else messages)
+        return job["result"]
+
+    def messages(self, request, factor):
+        raise NotImplementedError
+
+    @property
+    def requests(self):
+        return [job["request"] for job in self.jobs.values()]

@@ -1,0 +1,129 @@
+"""A project small enough to run in seconds: simulated fields in NetCDF, and networks of a few weights."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+import yaml
+
+from baguan.flows.loading import load_config
+from baguan.flows.pipeline import Pipeline, stages_until
+from baguan.storage.grid import Grid
+from baguan.storage.periods import Period, to_datetime64
+from baguan.storage.variables import parse_channels
+from baguan.tasks.ingest.atmosphere import Atmosphere
+from baguan.tasks.jobs import Reporter
+
+FINE, COARSE = Grid(60, -20, 4, 4, 11, 16), Grid(60, -20, 10, 10, 5, 7)
+VARIABLES = ["t2m", "sst", "z_500", "tp6h"]
+PERIODS = {
+    "synthetic": ["2022-12-28/2023-01-03"],
+    "train": ["2024-01-01/2024-01-10"],
+    "validation": ["2024-01-11/2024-01-14"],
+    "test": ["2024-01-15/2024-01-19"],
+}
+_BRIEF = {"steps": 6, "batch": 4, "validations": 2, "validation_samples": 4}
+MODELS = {
+    "superres": {"network": {"width": 8, "heads": 2, "window": 2}, "tile": 4, **_BRIEF},
+    "forecaster": {
+        "network": {"patch": 3, "width": 16, "token_width": 8, "depth": 2, "heads": 2, "window": [2, 4]},
+        "pretrain": _BRIEF,
+        "finetune": _BRIEF,
+        "rollout": {**_BRIEF, "horizon": 3, "buffer": 2},
+    },
+    "evaluate": {"max_lead_hours": 24},
+}
+
+
+class Recorder(Reporter):
+    def __init__(self):
+        self.messages = []
+
+    def info(self, message):
+        self.messages.append(message)
+
+    warn = info
+
+
+def simulated_dataset(grid, period, names=VARIABLES, like_era5=False):
+    atmosphere, times = Atmosphere(grid, 0, like_era5), Period.parse(period).times(6)
+    fields = {
+        channel.name: (
+            ("time", "latitude", "longitude"),
+            np.float32([atmosphere.field(channel, time) for time in times]),
+            {"units": channel.variable.units},
+        )
+        for channel in parse_channels(names)
+    }
+    coordinates = {"latitude": grid.latitudes, "longitude": grid.longitudes}
+    return xr.Dataset(fields, {"time": to_datetime64(times).astype("datetime64[ns]"), **coordinates})
+
+
+def simulated_statics(grid):
+    atmosphere, plane = Atmosphere(grid, 0, False), ("latitude", "longitude")
+    fields = {c.name: (plane, atmosphere.field(c, 0)) for c in parse_channels(["lsm", "z_surface"], static=True)}
+    return xr.Dataset(fields, {"latitude": grid.latitudes, "longitude": grid.longitudes})
+
+
+def run_jobs(pipeline, until=None, reporter=None):
+    """Without Prefect. Returns the names of the jobs that did work."""
+    reporter = reporter or Reporter()
+    pipeline.check(until, reporter)
+    return [job.name for stage in stages_until(until) for job in pipeline.jobs(stage) if job.run(reporter)]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "baguan.flows.cli", *map(str, arguments)]
+
+
+def baguan(*arguments, env=None, cwd=None):
+    environment = os.environ | (env or {})
+    return subprocess.run(
+        command(*arguments), env=environment, cwd=cwd, capture_output=True, text=True, timeout=300
+    )
+
+
+@dataclass
+class Project:
+    folder: Path
+
+    @classmethod
+    def create(cls, folder):
+        for role, grid in (("fine", FINE), ("coarse", COARSE)):
+            (folder / role).mkdir(parents=True)
+            for name, period in PERIODS.items():
+                if (role, name) != ("fine", "synthetic"):
+                    simulated_dataset(grid, period, like_era5=role == "coarse").to_netcdf(
+                        folder / role / f"{name}.nc"
+                    )
+        simulated_statics(FINE).to_netcdf(folder / "fine" / "static.nc")
+        sources = {role: {"source": "files", "paths": [role]} for role in ("coarse", "fine")}
+        settings = {"root": "work", "variables": VARIABLES, "statics": ["lsm", "z_surface"], "periods": PERIODS}
+        (folder / "tiny.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(settings | sources | MODELS))))
+        return cls(folder)
+
+    def copy(self, folder):
+        return Project(shutil.copytree(self.folder, folder))
+
+    @property
+    def config(self):
+        return self.folder / "tiny.yaml"
+
+    def pipeline(self, *changes):
+        return Pipeline(load_config(str(self.config), changes))
+
+    def run(self, *changes, until=None, reporter=None):
+        return run_jobs(self.pipeline(*changes), until, reporter)
+
+    def output(self, name, *changes):
+        return Path(self.pipeline(*changes).outputs()[name])
+
+    def edit(self, file, change):
+        dataset = xr.load_dataset(self.folder / file)
+        change(dataset).to_netcdf(self.folder / file)
