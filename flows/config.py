@@ -92,6 +92,10 @@ class CustomVariable(Settings):
     bounds: tuple[float | None, float | None] = Field((None, None), description="Physical limits of outputs.")
     plausible: tuple[float | None, float | None] = Field((None, None), description="Data beyond is refused.")
 
+    def named(self, name: str) -> Variable:
+        rest = self.model_dump(exclude={"long_name", "aliases"})
+        return Variable(name, self.long_name or name, aliases=tuple(self.aliases), **rest)
+
 
 class SuperresSection(SuperresSettings):
     overrides: dict[str, dict[str, Any]] = Field(
@@ -142,11 +146,7 @@ class Config(Settings):
         return declared
 
     def catalogue(self) -> dict[str, Variable]:
-        custom = {
-            name: Variable(name, **v.model_dump() | {"long_name": v.long_name or name, "aliases": tuple(v.aliases)})
-            for name, v in self.custom_variables.items()
-        }
-        return CATALOGUE | custom
+        return CATALOGUE | {name: custom.named(name) for name, custom in self.custom_variables.items()}
 
     def channels(self) -> tuple[Channel, ...]:
         return parse_channels(self.variables, self.levels, self.catalogue())

@@ -96,7 +96,7 @@ def _change(assignment: str) -> dict[str, Any]:
         raise BaguanError(f"`--set {assignment}` must have the form KEY=VALUE, such as superres.steps=100.")
     key = key.strip().lower()
     # A path is taken as it is, whatever YAML would make of its characters.
-    change = text if key in ("root", "scratch", "name") else _parse(text, f"`--set {assignment}`")
+    change: Any = text if key in ("root", "scratch", "name") else _parse(text, f"`--set {assignment}`")
     for part in reversed(key.split(".")):
         change = {part: change}
     return _normalised(change, Path.cwd())

@@ -50,6 +50,7 @@ class Pipeline:
     def __init__(self, config: Config, *, read_only: bool = False) -> None:
         self.config, self.read_only = config, read_only
         self.root = Folder(config.root.rstrip("/"))
+        self.root.require_reachable()
         self.periods = config.periods.parsed()
         self.channels = config.channels()
 

@@ -89,7 +89,8 @@ class PipelineRun:
             state = one_job(return_state=True)
         self._last_task = state.state_details.task_run_id
         self.terminal.finished(str(state.name) if state.is_completed() else "Failed")
-        return None if state.is_completed() else state.result(raise_on_failure=False)
+        outcome = state.result(raise_on_failure=False) if not state.is_completed() else None
+        return outcome if isinstance(outcome, BaseException) else None
 
     def _await_records(self) -> None:
         """The server records tasks in order but late, and one that is stopped forgets the rest."""

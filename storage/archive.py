@@ -158,7 +158,8 @@ class Archive:
                 array[...] = block[0]
             else:
                 block = block[: array.shape[0] - first]
-                array[(slice(first, first + len(block)), *self._level(channel))] = block
+                place: Any = (slice(first, first + len(block)), *self._level(channel))
+                array[place] = block
             lease.check()
             self._save_page(channel, number, page | new)
 

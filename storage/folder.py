@@ -10,7 +10,7 @@ from typing import Any
 
 import fsspec
 
-from baguan.storage.errors import DamagedData
+from baguan.storage.errors import BaguanError, DamagedData
 from baguan.storage.fingerprint import canonical_json
 
 PARTIAL_SUFFIX = ".partial"
@@ -41,6 +41,21 @@ class Folder:
 
     def locate(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}"
+
+    def require_reachable(self) -> None:
+        """A bucket that is absent or closed must not pass for an empty one."""
+        if self.is_local:
+            return
+        from botocore.exceptions import BotoCoreError
+
+        bucket, _, prefix = self.url.partition("://")[2].partition("/")
+        try:
+            self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{prefix}/", MaxKeys=1)
+        except (OSError, BotoCoreError) as error:
+            raise BaguanError(
+                f"{self.url} cannot be reached ({error}). Check that the bucket exists, and AWS_ACCESS_KEY_ID, "
+                "AWS_SECRET_ACCESS_KEY and, for a server of your own, AWS_ENDPOINT_URL."
+            ) from None
 
     def size(self, name: str) -> int | None:
         try:

@@ -50,7 +50,7 @@ def _span(text: str) -> tuple[int, int]:
             f"'{text}' is not a date. Write 2024, 2024-03, 2024-03-01 or 2024-03-01T06 (UTC), "
             "and a range as 2020/2022."
         ) from None
-    unit = np.timedelta64(1, np.datetime_data(moment.dtype))
+    unit = np.ones((), moment.dtype.str.replace("M8", "m8"))
     return int(to_hours(moment)), int(to_hours(moment + unit))
 
 

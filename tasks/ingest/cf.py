@@ -164,10 +164,8 @@ def read_dataset(dataset: xr.Dataset, fields: Sequence[Field]) -> Iterator[tuple
             selection[others[axis]] = along
             if "zarr" not in str(dataset.encoding.get("engine")) or along[-1] - along[0] < len(along):
                 # The NetCDF library is far slower at strides than at whole runs.
-                selection[others[axis]], along = (
-                    slice(along[0], along[-1] + 1),
-                    range(along[0], along[-1] + 1),
-                )
+                selection[others[axis]] = slice(along[0], along[-1] + 1)
+                along = list(range(along[0], along[-1] + 1))
             block = data.variable.isel(selection).load().transpose(others[axis], *plane).values
             for field in batch:
                 yield field, block[along.index(field.locator[1 + axis])]

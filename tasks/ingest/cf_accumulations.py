@@ -24,7 +24,8 @@ class _Trend(NamedTuple):
 
 def _trend(pairs: np.ndarray, read: Callable[[int], np.ndarray]) -> _Trend:
     rises = 0
-    for before, after in pairs[:_PAIRS_TRIED].tolist():
+    chosen = np.sort(np.random.default_rng(0).permutation(len(pairs))[:_PAIRS_TRIED])
+    for before, after in pairs[chosen].tolist():
         earlier = read(before)
         change = np.nan_to_num(read(after) - earlier)
         packing_noise = 0.02 * np.nan_to_num(earlier).max() + 1e-6
@@ -42,7 +43,7 @@ def stated_starts(dataset: xr.Dataset, data: xr.DataArray, times: xr.Variable) -
         name = coordinate.attrs.get("bounds") or coordinate.encoding.get("bounds")
         if coordinate.dtype.kind == "M" and name in dataset.variables and dataset[name].dtype.kind == "M":
             bounds = hours(dataset[name])
-            ends = bounds.dims[-1]
+            ends = bounds.dims[-1:]
             if (bounds.max(ends) == times).all() and (bounds.min(ends) < times).all():
                 return bounds.min(ends)
     return None
@@ -65,7 +66,9 @@ def inferred_starts(
         like_era5 = bool(np.isin(runs % 24, (6, 18)).all() and ((leads > 0) & (leads <= 18)).all())
         if like_era5 and (within.falls or within.rises < _CONVINCING_RISES):
             return times - 1 if within.falls or step_degrees > 0.24 else runs
-        return None if within.falls else runs
+        # Totals start afresh with each run; hourly values that happen to rise carry on.
+        carries_on = like_era5 and not same_run.all() and not _trend(pairs[~same_run], read).falls
+        return None if within.falls or carries_on else runs
     hourly = bool((np.diff(np.sort(times)) == 1).any())
     if not within.falls:
         finer_than_era5 = step_degrees < 0.24

@@ -82,7 +82,7 @@ class FilesSource(Source):
             token = fingerprint([(part, s.st_size, s.st_mtime_ns) for part, s in stats])
         else:
             with path.open("rb") as stream:
-                token = hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+                token = hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
         for file in files:
             file.token = token
         if not self.run.read_only:
@@ -151,7 +151,9 @@ class FilesSource(Source):
         return changed
 
     def check(self, lacking: Wanted, reporter: Reporter) -> None:
-        absent, gaps, longest_lead = [], [], 0
+        absent: list[str] = []
+        gaps: list[str] = []
+        longest_lead = 0
         for channel, times in lacking.items():
             derived = {time: self._inventory.derive(channel, time) for time in times.tolist()}
             if missing := [time for time, terms in derived.items() if terms is None]:

@@ -112,8 +112,9 @@ class Inventory:
         """Why the channel cannot be made at these times."""
         variable, timeline = channel.variable, self._timeline(channel)
         text = f"no {channel.name}"
-        if timeline:
-            text += f" at {len(missing)} times: {describe_times(missing, step_hours)}"
+        if len(missing) and not variable.static:
+            count = "" if len(missing) == 1 else f"{len(missing)} times: "
+            text += f" at {count}{describe_times(missing, step_hours)}"
         causes = [*self._objections[variable.parameter], *self._objections[""]]
         if variable.name == "z_surface":
             causes += self._objections["z"]

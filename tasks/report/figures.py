@@ -3,11 +3,12 @@
 import base64
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-_LINES = {
+_LINES: dict[str, dict[str, Any]] = {
     "forecaster": {"color": "#0b5cad", "linewidth": 2.2},
     "finetune": {"color": "#56b4e9", "linewidth": 1.2},
     "pretrain": {"color": "#009e73", "linewidth": 1.2},

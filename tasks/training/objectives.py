@@ -98,7 +98,8 @@ class Replay(SingleStep):
         places, chosen = [], []
         for slot, random in zip(slots, randoms, strict=True):
             places.append((slot, int(random.integers(self.settings.buffer))))
-            chosen.append(self.buffers.pop(places[-1], None) or Trajectory(*self.samples.draw(slot, random)))
+            carried_on = self.buffers.pop(places[-1], None)
+            chosen.append(carried_on or Trajectory(*self.samples.draw(slot, random)))
         indices, times = np.array([(one.series, one.time) for one in chosen]).T
         states = torch.stack([self._analysis(one) if one.state is None else one.state for one in chosen])
         prediction = self._predict(states.to(self.device), times, randoms)

@@ -69,7 +69,8 @@ def seeded(seed: int, build: Callable[[], Any]) -> Any:
 
 def _optimisers(model: nn.Module, settings: Optimisation) -> list[torch.optim.Optimizer]:
     """Only weight matrices decay, and only they can be Muon's."""
-    matrices, others = [], []
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
     for name, parameter in model.named_parameters():
         (matrices if name.endswith("weight") and parameter.ndim > 1 else others).append(parameter)
     groups = [{"params": others, "weight_decay": 0.0}]

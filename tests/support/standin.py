@@ -18,7 +18,8 @@ from baguan.tasks.ingest.atmosphere import Atmosphere
 
 @lru_cache
 def atmosphere(grid, like_era5):
-    return Atmosphere(grid, 0, like_era5)
+    """This seed has a coast in the rain at 31°N 0°E on 1 March 2024."""
+    return Atmosphere(grid, 304, like_era5)
 
 
 def running_total(world, parameter, run, step):
@@ -97,7 +98,12 @@ class StandIn:
             headers["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"
             status, content = 206, part
         handler.send_response(status)
-        for name, value in {"Content-Length": len(content), "Accept-Ranges": "bytes", **headers}.items():
+        usual = {
+            "Content-Length": len(content),
+            "Content-Type": "application/octet-stream",
+            "Accept-Ranges": "bytes",
+        }
+        for name, value in (usual | headers).items():
             handler.send_header(name, str(value))
         handler.end_headers()
         if handler.command != "HEAD":
@@ -126,7 +132,7 @@ class Queueing(StandIn):
 
     def waiting(self, job):
         job["polls"] += 1
-        return self.hold or job["polls"] < 2
+        return self.hold or job["polls"] < 3
 
     def result(self, job):
         if "result" not in job:

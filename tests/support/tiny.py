@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 import yaml
+from standin import atmosphere
 
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline, stages_until
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, to_datetime64
 from baguan.storage.variables import parse_channels
-from baguan.tasks.ingest.atmosphere import Atmosphere
 from baguan.tasks.jobs import Reporter
 
 FINE, COARSE = Grid(60, -20, 4, 4, 11, 16), Grid(60, -20, 10, 10, 5, 7)
@@ -52,11 +52,11 @@ class Recorder(Reporter):
 
 
 def simulated_dataset(grid, period, names=VARIABLES, like_era5=False):
-    atmosphere, times = Atmosphere(grid, 0, like_era5), Period.parse(period).times(6)
+    world, times = atmosphere(grid, like_era5), Period.parse(period).times(6)
     fields = {
         channel.name: (
             ("time", "latitude", "longitude"),
-            np.float32([atmosphere.field(channel, time) for time in times]),
+            np.float32([world.field(channel, time) for time in times]),
             {"units": channel.variable.units},
         )
         for channel in parse_channels(names)
@@ -66,8 +66,8 @@ def simulated_dataset(grid, period, names=VARIABLES, like_era5=False):
 
 
 def simulated_statics(grid):
-    atmosphere, plane = Atmosphere(grid, 0, False), ("latitude", "longitude")
-    fields = {c.name: (plane, atmosphere.field(c, 0)) for c in parse_channels(["lsm", "z_surface"], static=True)}
+    world, plane = atmosphere(grid, False), ("latitude", "longitude")
+    fields = {c.name: (plane, world.field(c, 0)) for c in parse_channels(["lsm", "z_surface"], static=True)}
     return xr.Dataset(fields, {"latitude": grid.latitudes, "longitude": grid.longitudes})
 
 

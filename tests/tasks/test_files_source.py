@@ -349,7 +349,7 @@ def test_an_absent_static_is_fatal_and_one_on_a_larger_grid_is_cropped(data):
     clean(Grid(45, -30, 15, 15, 3, 5)).to_netcdf(data / "file.nc")
     with pytest.raises(BaguanError, match="no z_surface"):
         ingest(data.parent, FILES | {"allow_gaps": True}, ["t2m"], DAY, statics=["z_surface"])
-    (data / "static.grib").write_bytes(grib(parse_channels(["z_surface"], static=True)[0]))
+    (data / "static.grib").write_bytes(grib(parse_channels(["z_surface"], static=True)[0], bitsPerValue=24))
     assert_truth(ingest(data.parent, FILES, ["t2m"], DAY, statics=["z_surface"]), False)
 
 

@@ -67,7 +67,7 @@ def test_a_run_that_open_data_lacks_is_an_error_or_a_gap(opendata, tmp_path):
 
 
 def test_what_open_data_lacks_is_named_before_any_download(opendata, tmp_path):
-    with pytest.raises(BaguanError, match=r"has no sst, tp1h, slt: drop(.|\n)*t2m only from 2026-10-20T06"):
+    with pytest.raises(BaguanError, match=r"has no slt, sst, tp1h: drop(.|\n)*t2m only from 2026-10-20T06"):
         ingest(tmp_path, opendata.source, ["t2m", "sst", "tp1h"], "2026-10", statics=["slt"])
     assert not opendata.log
 
@@ -142,6 +142,11 @@ def test_a_store_is_held_to_its_stated_dates_and_its_values(tmp_path):
         ingest(tmp_path, source | {"resolution": 0.1}, ["t2m"], "2024-02-29")
     with pytest.raises(BaguanError, match="cannot be read"):
         ingest(tmp_path, source | {"url": "absent.zarr"}, ["t2m"], "2024-02-29")
+
+
+def test_samples_of_hourly_rain_are_not_offered_as_six_hour_sums(tmp_path):
+    with pytest.raises(BaguanError, match="has no tp6h: drop"):
+        ingest(tmp_path, arco(tmp_path / "arco.zarr", ["tp1h"], HOURS[::6]), ["tp6h"], PERIOD)
 
 
 def test_precipitation_that_is_zero_everywhere_is_refused(tmp_path):

@@ -128,7 +128,7 @@ def test_a_request_refused_as_too_large_is_split(service, tmp_path):
 @pytest.mark.parametrize(
     ("fates", "message"),
     [
-        (["short"] * 3, "no t2m at 1 times: 2024-03-02T18"),
+        (["short"] * 3, "no t2m at 2024-03-02T18"),
         (["failed"] * 3, "failed 3 times"),
         (["wrong"], "implausible"),
     ],

@@ -154,7 +154,8 @@ class _Queue:
         # Looking no further ahead than this also bounds the raw files that lie around.
         ahead = [(order, r) for order in self.orders[: self.settings.in_flight] for r in self._open(order)]
         room = self.settings.in_flight - sum(bool(request.job) for _, request in ahead)
-        for order, request in ahead:
+        # Submitting comes first, so that the service works while this process downloads.
+        for order, request in sorted(ahead, key=lambda pair: bool(pair[1].job)):
             first = order is self.orders[0]
             # The first order may always have one job, or later ones could hold every place for ever.
             entitled = first and not any(other.job for other in order.requests)

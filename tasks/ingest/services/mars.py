@@ -29,9 +29,9 @@ IFS_LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, 100, 150, 200, 250, *range(300,
 _UPGRADES = ((0.225, "2006-02-02"), (0.14, "2010-01-27"), (0.0, "2016-03-09"))
 _MOST_BYTES = 40e9
 _HOW_TO_GET_ACCESS = (
-    "MARS serves ECMWF's member states, WMO services and paying users. Put the key from https://api.ecmwf.int/v1/key "
-    "into ~/.ecmwfapirc, or set ECMWF_API_KEY, ECMWF_API_URL and ECMWF_API_EMAIL. The `ncar` and `opendata` "
-    "sources give IFS fields without an account."
+    "MARS serves ECMWF's member states, WMO services and paying users. Put the key from "
+    "https://api.ecmwf.int/v1/key into ~/.ecmwfapirc, or set ECMWF_API_KEY, ECMWF_API_URL and ECMWF_API_EMAIL. "
+    "The `ncar` and `opendata` sources give IFS fields without an account."
 )
 
 

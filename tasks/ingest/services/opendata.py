@@ -44,7 +44,8 @@ class _WithTimeout(requests.adapters.HTTPAdapter):
         self.seconds = seconds
 
     def send(self, request: requests.PreparedRequest, *arguments: Any, **options: Any) -> requests.Response:
-        return super().send(request, *arguments, **options | {"timeout": self.seconds})
+        options["timeout"] = self.seconds
+        return super().send(request, *arguments, **options)
 
 
 class OpenDataSource(DownloadingSource):

@@ -109,6 +109,11 @@ class ZarrSource(OfferingSource):
                 return str(axis.dims[0]), cf_axes.hours(axis).values
         raise BaguanError(f"The zarr store {self.settings.url} has no `time` dimension in the standard calendar.")
 
+    @cached_property
+    def _bounds(self) -> list[str]:
+        times = [axis for axis in self._dataset.coords.values() if axis.dtype.kind == "M"]
+        return [name for axis in times if (name := axis.attrs.get("bounds")) in self._dataset.variables]
+
     def dates(self, channel: Channel) -> tuple[int, int] | None:
         variable, hours = channel.variable, self._clock[1]
         first, last = int(hours.min()), int(hours.max())
@@ -125,8 +130,15 @@ class ZarrSource(OfferingSource):
                 offered |= channel.level in (levels.values if levels is not None else [match and match.level])
             elif variable.accumulation_hours:
                 period = (match and match.hours) or data.attrs.get("accumulation_hours")
-                # Whether unlabelled 6-hourly values give the period shows only once some are read.
-                offered |= period in (None, variable.accumulation_hours) or (period == 1 and spacing == 1)
+                if period:
+                    offered |= variable.accumulation_hours % period == 0 and (
+                        period == variable.accumulation_hours or spacing <= period
+                    )
+                else:
+                    # Unlabelled values at long intervals are ERA5's hourly ones, unless the store is so fine
+                    # that they may be running totals, or has bounds. Reading the first of them settles it.
+                    hourly = cf_axes.horizontal(data)[1].own_grid.lat_step > 0.24 and not self._bounds
+                    offered |= spacing == 1 or variable.accumulation_hours == 1 or not hourly
             else:
                 offered = True
         return (first, last) if offered else None
@@ -159,10 +171,7 @@ class ZarrSource(OfferingSource):
         """Lazily: the variables, levels and area that these channels need."""
         dataset, grid = self._dataset, self.grid()
         names = self._names[channels[0].variable.parameter]
-        bounds = [
-            name for axis in dataset.coords.values() if (name := axis.attrs.get("bounds")) in dataset.variables
-        ]
-        subset = dataset[[*names, *bounds]]
+        subset = dataset[[*names, *self._bounds]]
         for name in names:
             levels = cf_axes.pressure_levels(subset[name])
             if levels is not None and levels.ndim:

@@ -1,0 +1,51 @@
+"""The whole pipeline with its root on an S3 server on loopback."""
+
+import fsspec
+import pytest
+import xarray as xr
+from moto.server import ThreadedMotoServer
+from tiny import Recorder
+
+from baguan.flows.forecast import make_forecast
+from baguan.storage.errors import BaguanError
+
+ROOT = "root=s3://weather/a run"
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    kind = fsspec.get_filesystem_class("s3")
+    kind.clear_instance_cache()
+    yield kind(skip_instance_cache=True)
+    kind.clear_instance_cache()
+    server.stop()
+
+
+def test_an_interrupted_run_on_s3_ends_like_one_on_disk(finished, s3, tmp_path):
+    class Interrupting(Recorder):
+        def progress(self, done, total, note=""):
+            if note.startswith("validation"):
+                raise KeyboardInterrupt
+
+    s3.mkdir("weather")
+    with pytest.raises(KeyboardInterrupt):
+        finished.run(ROOT, "runtime.checkpoint_seconds=0", reporter=Interrupting())
+    reporter = Recorder()
+    assert finished.run(ROOT, reporter=reporter)[0] == "superres z_500"
+    assert "Resumed at step 3 of 6." in reporter.messages and finished.run(ROOT) == []
+    outputs = finished.pipeline(ROOT).outputs()
+    for name in ("forecaster", "scores"):
+        assert s3.cat_file(outputs[name]) == finished.output(name).read_bytes()
+    last = [xr.open_zarr(str(url), chunks=None).t2m[-1] for url in (outputs["fine"], finished.output("fine"))]
+    xr.testing.assert_identical(*last)
+    make_forecast(finished.pipeline(ROOT), "2024-01-16", "6h", tmp_path / "f.nc", Recorder())
+
+
+def test_an_absent_bucket_is_named(finished_once, s3):
+    with pytest.raises(BaguanError, match=r"s3://absent/x cannot be reached.*bucket"):
+        finished_once.pipeline("root=s3://absent/x")
