@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/baguan run demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 # mypy and import-linter find the packages through a folder named baguan.
 lint: $(VENV)/.installed-dev

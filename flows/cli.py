@@ -1,15 +1,18 @@
 """The `baguan` command. Heavy libraries are imported by the command that needs them, so help is quick."""
 
+import contextlib
 import json
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from baguan.storage.errors import BaguanError
-from baguan.tasks.stages import Stage
+from baguan.flows.failures import message_for
+from baguan.tasks.stages import Stage, stages_until
 
 if TYPE_CHECKING:
     from baguan.flows.pipeline import Pipeline
@@ -36,6 +39,19 @@ def _pipeline(config: str, changes: list[str] | None, read_only: bool = False) -
     return Pipeline(load_config(config, changes or ()), read_only=read_only)
 
 
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """For commands that run a flow. SIGTERM unwinds as Ctrl-C does, so that the embedded server is stopped."""
+    # The terminal has its own account of the run; Prefect's log still reaches its server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        print("Stopped. The same command continues from here.", file=sys.stderr)
+        raise
+
+
 @app.command()
 def run(
     config: ConfigName,
@@ -43,20 +59,21 @@ def run(
     changes: Changes = None,
 ) -> None:
     """Run the pipeline. What is done is kept, and what was interrupted continues."""
-    # The terminal has its own account of the run; Prefect's log still reaches its server.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    from baguan.flows.terminal import Terminal
+    with _stoppable():
+        from baguan.flows.plan import preflight
+        from baguan.flows.terminal import Terminal
 
-    pipeline, terminal = _pipeline(config, changes), Terminal()
-    with terminal.working_on("checking the sources"):
-        pipeline.check(until, terminal)
+        pipeline, terminal, stages = _pipeline(config, changes), Terminal(), stages_until(until)
+        with terminal.working_on("checking"):
+            preflight(pipeline, stages, terminal)
 
-    from baguan.flows.run import PipelineRun
-    from baguan.flows.server import prefect_server
-    from baguan.tasks.verify.stage import read_scores
+        from baguan.flows.run import PipelineRun
+        from baguan.flows.server import prefect_server
+        from baguan.tasks.verify.stage import read_scores
 
-    with prefect_server():
-        PipelineRun(pipeline, terminal).as_flow(until)
+        with prefect_server():
+            flow = PipelineRun(pipeline, terminal)
+            flow.as_flow("pipeline", lambda: flow.stages(stages))
     if until in (None, Stage.EVALUATE, Stage.REPORT):
         terminal.show_scores(read_scores(pipeline.scorecard))
     terminal.show_outputs(pipeline.outputs(until))
@@ -68,10 +85,11 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     changes: Changes = None,
 ) -> None:
-    """Show which tasks are done, partial or pending, and where the outputs are. Writes nothing."""
+    """Show what is done, what would run and why, and what it will cost. Writes nothing."""
+    from baguan.flows.plan import plan_of
     from baguan.flows.terminal import Terminal
 
-    planned = _pipeline(config, changes, read_only=True).plan()
+    planned = plan_of(_pipeline(config, changes, read_only=True))
     if as_json:
         print(json.dumps(planned, indent=2))
     else:
@@ -81,7 +99,7 @@ def plan(
 @app.command()
 def forecast(
     config: ConfigName,
-    init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00.")],
+    init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`.")],
     out: Annotated[Path, typer.Option(help="A .nc file or a .zarr folder.")],
     lead: Annotated[str, typer.Option(help="How far ahead, such as 72h or 3d.")] = "72h",
     changes: Changes = None,
@@ -96,11 +114,82 @@ def forecast(
     print(out.resolve())
 
 
+@app.command()
+def refresh(config: ConfigName, changes: Changes = None) -> None:
+    """Bring the archives up to what their sources have published. Retrains nothing."""
+    with _stoppable():
+        from baguan.flows.run import PipelineRun
+        from baguan.flows.server import prefect_server
+        from baguan.flows.terminal import Terminal
+
+        flow = PipelineRun(_pipeline(config, changes), Terminal())
+        with prefect_server():
+            flow.as_flow("refresh", flow.refresh)
+
+
+@app.command()
+def serve(
+    config: ConfigName,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the UI and the API.")] = 4200,
+    host: Annotated[
+        str, typer.Option(help="Beyond loopback, it needs PREFECT_SERVER_API_AUTH_STRING.")
+    ] = "127.0.0.1",
+    changes: Changes = None,
+) -> None:
+    """Start a Prefect server (or join PREFECT_API_URL), a worker, the deployments and the refresh schedule."""
+    with _stoppable():
+        from baguan.flows.loading import load_config
+        from baguan.flows.serve import serve
+
+        serve(load_config(config, changes or ()), changes or (), host, port)
+
+
+@app.command()
+def check(config: ConfigName, changes: Changes = None) -> None:
+    """Verify the checksums of all that is stored, and mark what is damaged for rebuilding."""
+    from baguan.flows.terminal import Terminal
+    from baguan.flows.upkeep import find_damage
+
+    terminal = Terminal()
+    with terminal.working_on("check"):
+        damage = find_damage(_pipeline(config, changes), terminal)
+    print(*damage or ["Everything stored is intact."], sep="\n")
+    if damage:
+        sys.exit(
+            f"Error: damaged pieces: {len(damage)}. `baguan run` rebuilds them; `baguan refresh`, later dates."
+        )
+
+
+@app.command()
+def clean(
+    config: ConfigName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
+    changes: Changes = None,
+) -> None:
+    """Show the outputs that no config uses any more, and remove them if you agree. Archives always stay."""
+    from rich.filesize import decimal
+
+    from baguan.flows.upkeep import Cleaning
+
+    cleaning = Cleaning(_pipeline(config, changes))
+    for uses in cleaning.others:
+        print(f"Keeping all that {uses.owner()} has used.")
+    for place, size in cleaning.removable.items():
+        print(f"{decimal(size):>10}  {cleaning.root.locate(place)}")
+    total = f"{len(cleaning.removable)} outputs ({decimal(sum(cleaning.removable.values()))})"
+    if cleaning.removable and not (yes or typer.confirm(f"Remove these {total}?")):
+        return
+    cleaning.remove()
+    print(f"Removed {total}." if cleaning.removable else "Nothing to remove.")
+
+
 def main() -> None:
     try:
         app()
-    except (BaguanError, OSError) as error:
-        sys.exit(f"Error: {error}")
+    except Exception as error:
+        if (message := message_for(error)) is None:
+            raise
+        sys.exit(f"Error: {message}")
 
 
 if __name__ == "__main__":

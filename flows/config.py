@@ -5,7 +5,7 @@ import itertools
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period
@@ -114,7 +114,21 @@ class SuperresSection(SuperresSettings):
         return SuperresSettings(**settings)
 
 
+class RefreshSettings(Settings):
+    schedule: str | None = Field("30 */6 * * *", description="A cron expression in UTC, for `serve`. Empty: never.")
+    since: Ranges = Field([], max_length=1, description="The first new date; by default the end of the periods.")
+
+    @field_validator("schedule")
+    @classmethod
+    def _is_cron(cls, schedule: str | None) -> str | None:
+        if schedule and len(schedule.split()) not in (5, 6):
+            raise ValueError("write five fields, such as '30 */6 * * *' for half past every sixth hour")
+        return schedule
+
+
 class Config(Settings):
+    _file: str = PrivateAttr("")
+
     name: str = Field(description="By default the file's name, without its suffix.")
     root: str = Field(description="The folder or s3:// URL under which everything is kept.")
     scratch: str | None = Field(None, description="A local folder for raw downloads; by default under the root.")
@@ -132,7 +146,13 @@ class Config(Settings):
     superres: SuperresSection
     forecaster: ForecasterSettings
     evaluate: EvaluateSettings
+    refresh: RefreshSettings = RefreshSettings()
     runtime: Runtime
+
+    @property
+    def file(self) -> str:
+        """The absolute path that it was loaded from, or the name of its preset."""
+        return self._file
 
     @field_validator("custom_variables")
     @classmethod

@@ -1,6 +1,7 @@
 """One forecast from a configuration's finished model."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from baguan.tasks.experiment import choose_device
 from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
 from baguan.tasks.forecast.rollout import rollout
 from baguan.tasks.forecast.writer import check_destination, write_forecast
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import LEAD_HOURS
 
@@ -33,10 +34,40 @@ def parse_lead(text: str) -> int:
     return hours
 
 
-def make_forecast(pipeline: Pipeline, init: str, lead: str, out: Path, reporter: Reporter) -> None:
-    start, steps = parse_time(init), parse_lead(lead) // LEAD_HOURS
+def _start(pipeline: Pipeline, init: str) -> int:
+    if init.strip().lower() == "latest" and "fine" in pipeline.ingests:
+        archive, inputs = (
+            pipeline.ingests["fine"].archive,
+            [c for c in pipeline.channels if not c.variable.output_only],
+        )
+        for time in reversed(archive.ledger(inputs[0]) if inputs else {}):
+            if all(archive.entry(channel, time) for channel in inputs):
+                return time
+        raise BaguanError("The fine archive holds no analysis yet. `baguan refresh` fetches them.")
+    start = parse_time(init)
     if start % pipeline.config.step_hours or start < ORIGIN:
         raise BaguanError(f"`--init {init}` must be at 00, 06, 12 or 18 UTC, in 1940 or later.")
+    return start
+
+
+def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:
+    """Without `out`, to a NetCDF file under the root. Returns where it is."""
+    if out:
+        make_forecast(pipeline, init, lead, Path(out), reporter)
+        return str(Path(out).resolve())
+    init, folder = format_time(_start(pipeline, init)), pipeline.root / "forecasts"
+    name = re.sub(r"[^\w.-]", "_", f"{pipeline.config.name}-{init}-{parse_lead(lead)}h.nc")
+    if folder.is_local:
+        make_forecast(pipeline, init, lead, Path(folder.locate(name)), reporter)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            make_forecast(pipeline, init, lead, Path(scratch) / name, reporter)
+            folder.fs.put_file(str(Path(scratch) / name), folder.locate(name))
+    return folder.locate(name)
+
+
+def make_forecast(pipeline: Pipeline, init: str, lead: str, out: Path, reporter: Reporter) -> None:
+    start, steps = _start(pipeline, init), parse_lead(lead) // LEAD_HOURS
     check_destination(out)
     if obstacle := pipeline.obstacle(Stage.ROLLOUT):
         raise BaguanError(f"A forecaster needs {obstacle}. Add it, and train one with `baguan run`.")

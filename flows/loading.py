@@ -116,6 +116,7 @@ def load_config(name: str, assignments: Sequence[str] = ()) -> Config:
         config = Config(**settings)
     except ValidationError as error:
         raise _explained(error, Config, name) from None
+    config._file = path.stem if path.parent == _PRESETS else str(path)
     _check(config, name)
     return config
 

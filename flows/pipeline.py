@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,25 +11,30 @@ from typing import Any
 import platformdirs
 
 from baguan.flows.config import Config
+from baguan.flows.reasons import settings_of
 from baguan.flows.secrets import load_secret
 from baguan.storage.errors import BaguanError, NotReady
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
+from baguan.storage.lease import Claim
 from baguan.storage.periods import Period
+from baguan.storage.usage import Uses, reading
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import Experiment, choose_device
 from baguan.tasks.forecast.model_files import WEIGHTS
 from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.refresh import Refresh
 from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.ingest.sources import open_source
 from baguan.tasks.ingest.stage import Ingest, wanted_fields
-from baguan.tasks.jobs import Job, Reporter
+from baguan.tasks.jobs import Job, OutputJob
 from baguan.tasks.report.stage import REPORT, ReportJob
-from baguan.tasks.stages import Stage
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage, stages_until
 from baguan.tasks.statistics.stage import Statistics, StatisticsJob
 from baguan.tasks.superres.coarse import aligned_axes
 from baguan.tasks.superres.stage import SuperresJob
-from baguan.tasks.superres.synthesis import Synthesis
+from baguan.tasks.superres.synthesis import Synthesis, SynthesisJob
 from baguan.tasks.training.stage import ForecasterJob
 from baguan.tasks.verify.predictors import (
     Bicubic,
@@ -39,11 +45,6 @@ from baguan.tasks.verify.predictors import (
     Trained,
 )
 from baguan.tasks.verify.stage import SCORES, ScorecardJob, ScoreJob
-
-
-def stages_until(last: Stage | None) -> list[Stage]:
-    stages = list(Stage)
-    return stages[: stages.index(last) + 1] if last else stages
 
 
 class Pipeline:
@@ -62,7 +63,9 @@ class Pipeline:
             return Path(self.root.url) / "scratch"
         return platformdirs.user_cache_path("baguan") / fingerprint(self.root.url)
 
-    def ingest_of(self, role: str, period: Period, channels: Sequence[Channel], allow_gaps: bool) -> Ingest:
+    def ingest_of(
+        self, role: str, period: Period, channels: Sequence[Channel], allow_gaps: bool, refreshing: bool = False
+    ) -> Ingest:
         config = self.config
         settings = getattr(config, role).model_copy(update={"allow_gaps": allow_gaps})
         times = period.times(config.step_hours)
@@ -70,23 +73,62 @@ class Pipeline:
             raise BaguanError(f"`periods` holds no {config.step_hours}-hourly time for the {role} source.")
         wanted, recogniser = wanted_fields(channels, times), Recogniser(config.catalogue())
         around = Surroundings(
-            role, self.root, self.scratch, recogniser, wanted, config.step_hours, load_secret, self.read_only
+            role,
+            self.root,
+            self.scratch,
+            recogniser,
+            wanted,
+            config.step_hours,
+            load_secret,
+            self.read_only,
+            refreshing,
         )
-        return Ingest(open_source(settings, around), around, allow_gaps)
+        return (Refresh if refreshing else Ingest)(open_source(settings, around), around, allow_gaps)
 
     @cached_property
-    def ingests(self) -> dict[str, Ingest]:
+    def needed_periods(self) -> dict[str, Period]:
+        """Of each source that the configuration has and needs."""
         periods, config = self.periods, self.config
         shared = periods.superres | periods.validation | periods.test
         needs = {"coarse": shared | periods.synthetic, "fine": shared | periods.train}
         if not (config.coarse and config.fine):
             needs = {"coarse": needs["coarse"] | periods.train, "fine": needs["fine"] or periods.synthetic}
-        ingests = {}
-        for role, period in needs.items():
-            if period and (settings := getattr(config, role)):
-                statics = config.static_channels() if role == "fine" or not config.fine else ()
-                ingests[role] = self.ingest_of(role, period, [*self.channels, *statics], settings.allow_gaps)
+        return {role: period for role, period in needs.items() if period and getattr(config, role)}
+
+    @cached_property
+    def ingests(self) -> dict[str, Ingest]:
+        config, ingests = self.config, {}
+        for role, period in self.needed_periods.items():
+            statics = config.static_channels() if role == "fine" or not config.fine else ()
+            ingests[role] = self.ingest_of(
+                role, period, [*self.channels, *statics], getattr(config, role).allow_gaps
+            )
         return ingests
+
+    @cached_property
+    def _identity(self) -> str:
+        """Of the configuration among others on this root. It survives moving both together."""
+        file = self.config.file
+        relative = os.path.relpath(file, self.root.url) if self.root.is_local and Path(file).is_absolute() else file
+        return f"{self.config.name} ({relative})"
+
+    @property
+    def uses(self) -> Uses:
+        return Uses.of(self.root, self._identity)
+
+    def in_use(self) -> Claim:
+        """While this is held, a refresh replaces none of the times that the run reads, and nothing is cleaned."""
+        self.uses.introduce(self._identity)
+        periods = {self.ingests[role].archive.folder.name: period for role, period in self.needed_periods.items()}
+        return reading(self.root, self._identity, periods)
+
+    def run_job(self, job: Job, reporter: Reporter) -> bool:
+        """As `Job.run`, leaving a record for `plan`, `check` and `clean`."""
+        if isinstance(job, OutputJob):
+            self.uses.record(job.place, {"settings": settings_of(job, self.config), "inputs": job.decided_by})
+        elif isinstance(job, SynthesisJob) and job is job.synthesis.jobs[0]:
+            self.uses.record(f"archives/{job.synthesis.archive.folder.name}", {})
+        return job.run(reporter)
 
     def obstacle(self, stage: Stage) -> str | None:
         """Why the configuration cannot reach a stage."""
@@ -206,8 +248,3 @@ class Pipeline:
             with contextlib.suppress(NotReady):
                 outputs[name] = locate() if stage in stages_until(until) and not self.obstacle(stage) else None
         return outputs
-
-    def plan(self) -> dict[str, Any]:
-        jobs = [job for stage in Stage if not self.obstacle(stage) for job in self.jobs(stage)]
-        tasks = [{"stage": job.stage.value, "name": job.name, "state": job.state()} for job in jobs]
-        return {"tasks": tasks, "outputs": self.outputs()}

@@ -1,28 +1,42 @@
 """A Prefect server that lives exactly as long as the process that started it.
 
-Run as `python -m baguan.flows.server_process SOCKET_FD`. It stops when its standard input closes, which
-also happens when the parent is killed outright. Prefect's own temporary server would be orphaned.
+Run as `python -m baguan.flows.server_process SOCKET_FD embedded|lasting`. It stops when its standard input
+closes, as it also does when the parent is killed outright. Prefect's own temporary server would be orphaned.
 """
 
 import asyncio
+import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 
 import uvicorn
 from filelock import FileLock
 from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 
+from baguan.flows.server_guard import SameOriginOnly
+
 _SECONDS_TO_STOP = 10
 
 
-async def _serve(listener: socket.socket) -> None:
-    home = get_current_settings().home
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Slurm sends SIGTERM to every process, and the run still has to be recorded as interrupted."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        yield
+
+
+async def _serve(listener: socket.socket, embedded: bool) -> None:
+    settings = get_current_settings()
+    home = settings.home
     home.mkdir(parents=True, exist_ok=True)
-    app = create_app(ephemeral=True, final=True)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1))
+    app = SameOriginOnly(create_app(ephemeral=embedded, final=True), bool(settings.server.api.auth_string))
+    server = _Server(uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1))
 
     def stop_with_parent() -> None:
         sys.stdin.buffer.read()
@@ -41,5 +55,5 @@ async def _serve(listener: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "embedded"))
     os._exit(0)  # The database's threads would keep the interpreter waiting.

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from baguan.tasks.jobs import Reporter
 from baguan.tasks.report.numbers import rounded
+from baguan.tasks.reporter import Reporter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,7 +106,19 @@ class Terminal(Reporter):
     def show_plan(self, plan: dict[str, Any]) -> None:
         for task in plan["tasks"]:
             self.console.print(f"{task['state']:<10}", style=_STYLES.get(task["state"]), end=" ")
-            self.console.print(task["name"])
+            self.console.print(task["name"], end=": " if task["reason"] else "")
+            self.console.print(task["reason"] or "", style="dim")
         done = sum(task["state"] == "done" for task in plan["tasks"])
         self.console.print(f"\n{done} of {len(plan['tasks'])} tasks are done.")
+        costs = plan["estimates"]
+        self.console.print(
+            f"\nEstimates\n"
+            f"  to download  {decimal(costs['transfer_bytes'])}\n"
+            f"  root         {decimal(costs['disk_bytes']['root'])} in all, "
+            f"{decimal(costs['root_bytes_to_write'])} to write\n"
+            f"  scratch      {decimal(costs['disk_bytes']['scratch'])}\n"
+            f"  host memory  {decimal(costs['host_memory_bytes'])}\n"
+            f"  GPU memory   {decimal(costs['gpu_memory_bytes'])}\n"
+            f"  GPU-hours    {rounded(costs['gpu_hours'])}"
+        )
         self.show_outputs(plan["outputs"])

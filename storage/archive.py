@@ -109,6 +109,13 @@ class Archive:
     def entry(self, channel: Channel, time: int) -> Entry | None:
         return self._page(channel, self._page_number(time)).get(time)
 
+    def ledger(self, channel: Channel) -> dict[int, Entry]:
+        """Every entry of a channel, in the order of time."""
+        numbers = sorted(
+            int(name.removesuffix(".json")) for name in (self.folder / "ledger" / channel.name).names()
+        )
+        return {time: entry for number in numbers for time, entry in sorted(self._page(channel, number).items())}
+
     def stored(self, channel: Channel, times: Times) -> dict[int, Entry]:
         """The entries among `times` whose shard is really there."""
         name = channel.variable.name
@@ -174,40 +181,42 @@ class Archive:
     def read_window(self, channel: Channel, time: int, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         """Some rows and columns of one field, decoding only the tiles that hold them."""
         self._entries(channel, [time])
-        index = self.layout.index(time)
-        window = self._decode(channel, [time], (index, *self._level(channel), rows, cols), leased=False)
-        if np.isnan(window).all() and not self._shard_exists(channel, index // self.layout.times_per_shard):
-            self._condemn(channel, [time], leased=False)
+        window = self._decode(channel, (self.layout.index(time), *self._level(channel), rows, cols))
+        if window is None or np.isnan(window).all():  # Damaged, absent, or only masked: the whole field tells.
+            return self._verified(channel, [time])[0][np.ix_(rows, cols)]
         return window
 
     def _verified(self, channel: Channel, run: list[int], leased: bool = False) -> np.ndarray:
         entries = self._entries(channel, run)
         if channel.variable.static:
-            fields = self._decode(channel, run, (slice(None), slice(None)), leased)[None]
+            fields = self._decode(channel, (slice(None), slice(None)))
+            fields = None if fields is None else fields[None]
         else:
             indices = self.layout.index(np.array(run))
-            span = slice(int(indices[0]), int(indices[-1]) + 1)
-            fields = self._decode(channel, run, (span, *self._level(channel)), leased)
-            if len(fields) > len(run):
+            fields = self._decode(channel, (slice(int(indices[0]), int(indices[-1]) + 1), *self._level(channel)))
+            if fields is not None and len(fields) > len(run):
                 fields = fields[indices - indices[0]]
-        if [digest_field(field) for field in fields] != [entry.digest for entry in entries]:
-            self._condemn(channel, run, leased)
-        return fields
+        if fields is not None and [digest_field(field) for field in fields] == [e.digest for e in entries]:
+            return fields
+        if leased:
+            self._condemn(channel, run)
+        # A refresh may have swapped the shard between the reads of its index and of its tiles.
+        with self._page_lease(channel, self._page_number(run[0])):
+            self._arrays.pop(channel.variable.name, None)
+            return self._verified(channel, run, leased=True)
 
-    def _decode(self, channel: Channel, run: list[int], selection: Any, leased: bool) -> np.ndarray:
+    def _decode(self, channel: Channel, selection: Any) -> np.ndarray | None:
         array = self._array(channel)
         try:
             return np.asarray(array.oindex[selection])
         except (ValueError, RuntimeError):  # A checksum or the decompressor objects.
-            self._condemn(channel, run, leased)
+            return None
 
-    def _condemn(self, channel: Channel, run: list[int], leased: bool) -> NoReturn:
+    def _condemn(self, channel: Channel, run: list[int]) -> NoReturn:
         """Strike a damaged shard from the ledger, so that the next run rebuilds it."""
         number = self._page_number(run[0])
-        if not leased:
-            with self._page_lease(channel, number):
-                self._condemn(channel, run, leased=True)
-        what = f"{channel.name} at {describe_times(run, self.step_hours)} in {self.data.url}"
+        when = "" if channel.variable.static else f" at {describe_times(run, self.step_hours)}"
+        what = f"{channel.name}{when} in {self.data.url}"
         expected = self._entries(channel, run)
         del self._pages[channel.name, number]
         page = self._page(channel, number)
@@ -215,7 +224,7 @@ class Archive:
             raise DamagedData(f"Another run changed {what} while this one read it. Run the command again.")
         lost = set(self._shard_times(self.layout.index(run[0]) // self.layout.times_per_shard))
         self._save_page(channel, number, {time: entry for time, entry in page.items() if time not in lost})
-        raise DamagedData(f"{what} is damaged. `baguan run` will now rebuild it.")
+        raise DamagedData(f"{what} is damaged or absent. `baguan run` will now rebuild it.")
 
     def _entries(self, channel: Channel, times: list[int]) -> list[Entry]:
         entries = [self.entry(channel, time) for time in times]
@@ -273,9 +282,9 @@ class Archive:
         if key not in self._pages:
             try:
                 rows = json.loads(self.folder.read(f"ledger/{channel.name}/{number}.json"))
-            except (FileNotFoundError, ValueError):  # An unreadable page vouches for nothing.
-                rows = []
-            self._pages[key] = {time: Entry(digest, Origin(*origin)) for time, digest, *origin in rows}
+                self._pages[key] = {time: Entry(digest, Origin(*origin)) for time, digest, *origin in rows}
+            except (FileNotFoundError, ValueError, TypeError):  # An unreadable page vouches for nothing.
+                self._pages[key] = {}
         return self._pages[key]
 
     def _save_page(self, channel: Channel, number: int, page: dict[int, Entry]) -> None:

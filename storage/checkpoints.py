@@ -32,12 +32,24 @@ def under_prefix(prefix: str, tensors: Tensors) -> Tensors:
     return {name.removeprefix(start): value for name, value in tensors.items() if name.startswith(start)}
 
 
+def _is_intact(name: str, data: bytes) -> bool:
+    return name.endswith(f"-{digest_bytes(data)}.safetensors")
+
+
 @dataclass(frozen=True)
 class Checkpoints:
     folder: Folder
 
-    def any(self) -> bool:
-        return bool(self.folder.names())
+    def step(self) -> int | None:
+        """Of the newest."""
+        names = self.folder.names()
+        return int(names[-1].split("-")[1]) if names else None
+
+    def drop_damaged(self) -> list[str]:
+        damaged = [name for name in self.folder.names() if not _is_intact(name, self.folder.read(name))]
+        for name in damaged:
+            self.folder.delete(name)
+        return damaged
 
     def save(self, step: int, tensors: Tensors, notes: dict[str, Any]) -> None:
         text = canonical_json({"format": FORMAT_VERSION, **notes})
@@ -51,7 +63,7 @@ class Checkpoints:
         self.folder.sweep()
         for name in reversed(self.folder.names()):
             data = self.folder.read(name)
-            if name.endswith(f"-{digest_bytes(data)}.safetensors"):
+            if _is_intact(name, data):
                 tensors = safetensors.torch.load(data)
                 notes = json.loads(tensors.pop(_NOTES).numpy().tobytes())
                 require_format(notes["format"], FORMAT_VERSION, self.folder.locate(name))

@@ -9,6 +9,15 @@ class NotReady(BaguanError):
     """Something that an earlier stage makes is not there yet."""
 
 
+class Unfinished(NotReady):
+    def __init__(self, task: str) -> None:
+        super().__init__(task)
+        self.task = task
+
+    def __str__(self) -> str:
+        return f"`{self.task}` has not finished. `baguan run` does it."
+
+
 class DamagedData(BaguanError):
     """Stored bytes are absent, or differ from what their record says."""
 

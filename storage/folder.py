@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,10 @@ class Folder:
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.locate(name))
+
+    @property
+    def name(self) -> str:
+        return self.url.rstrip("/").rpartition("/")[2]
 
     @property
     def is_local(self) -> bool:
@@ -114,13 +119,17 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             self.fs.rm_file(self.locate(name))
 
+    def sizes(self) -> dict[str, int]:
+        """The bytes of every file at any depth, by its path from here."""
+        start = len(self.url.rstrip("/").rpartition("://")[2]) + 1
+        return {path[start:]: int(info["size"]) for path, info in self.fs.find(self.url, detail=True).items()}
+
     def delete_all(self) -> None:
-        """Remove the files directly inside, and then the folder."""
-        for name in self._entries():
-            self.delete(name)
-        if self.is_local:
-            with contextlib.suppress(FileNotFoundError):
-                Path(self.url).rmdir()
+        if not self.is_local:
+            for name in self.sizes():
+                self.delete(name)
+        elif Path(self.url).exists():
+            shutil.rmtree(self.url)
 
     def sweep(self) -> None:
         """Remove what killed writers left. Only the holder of this folder's lease may call it."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from baguan.storage.errors import DamagedData, NotReady, require_format
+from baguan.storage.errors import DamagedData, Unfinished, require_format
 from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
 
@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 @dataclass
 class Output:
     folder: Folder
+    task: str
     _written: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def manifest(self) -> dict[str, Any] | None:
@@ -22,16 +23,16 @@ class Output:
             manifest = self.folder.read_json(MANIFEST)
         except DamagedData:
             return None
-        if manifest is None:
+        if not isinstance(manifest, dict) or manifest.pop("digest", None) != fingerprint(manifest):
             return None
-        require_format(manifest.get("format"), FORMAT_VERSION, self.folder.url)
+        require_format(manifest["format"], FORMAT_VERSION, self.folder.url)
         intact = all(self.folder.size(name) == entry["bytes"] for name, entry in manifest["files"].items())
         return manifest if intact else None
 
     def _finished(self) -> dict[str, Any]:
         manifest = self.manifest()
         if manifest is None:
-            raise NotReady(f"{self.folder.url} is not finished. `baguan run` makes it.")
+            raise Unfinished(self.task)
         return manifest
 
     def digest(self, *names: str) -> str:
@@ -57,4 +58,5 @@ class Output:
         self._written[name] = {"bytes": len(data), "digest": digest_bytes(data)}
 
     def commit(self, inputs: dict[str, Any]) -> None:
-        self.folder.write_json(MANIFEST, {"format": FORMAT_VERSION, "inputs": inputs, "files": self._written})
+        manifest = {"format": FORMAT_VERSION, "inputs": inputs, "files": self._written}
+        self.folder.write_json(MANIFEST, manifest | {"digest": fingerprint(manifest)})

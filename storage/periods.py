@@ -27,6 +27,10 @@ def to_datetime(time: int) -> dt.datetime:
     return dt.datetime(1970, 1, 1) + dt.timedelta(hours=int(time))
 
 
+def now() -> int:
+    return int(to_hours(dt.datetime.now(dt.UTC).replace(tzinfo=None)))
+
+
 def format_time(time: int) -> str:
     return str(to_datetime64(time))
 

@@ -4,27 +4,16 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+from baguan.storage.checkpoints import Checkpoints
 from baguan.storage.errors import NotReady
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
 from baguan.storage.outputs import Output
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 
 State = Literal["done", "partial", "pending"]
-
-
-class Reporter:
-    """Receives a job's progress. This base class drops it."""
-
-    def progress(self, done: int, total: int, note: str = "") -> None:
-        pass
-
-    def info(self, message: str) -> None:
-        pass
-
-    def warn(self, message: str) -> None:
-        pass
 
 
 class Job(ABC):
@@ -48,6 +37,7 @@ class OutputJob(Job):
     def __init__(self, root: Folder, stage: Stage, subject: str = "") -> None:
         self.root, self.stage, self.subject = root, stage, subject
         self.name = f"{stage} {subject}".strip()
+        self.place_prefix = f"{stage}/{subject}-" if subject else f"{stage}/"
 
     @abstractmethod
     def inputs(self) -> dict[str, Any]:
@@ -58,17 +48,21 @@ class OutputJob(Job):
         """Write the files of `self.output`."""
 
     @cached_property
-    def _inputs(self) -> dict[str, Any]:
+    def decided_by(self) -> dict[str, Any]:
         return {"job": self.name, "version": self.version, **self.inputs()}
 
     @cached_property
+    def place(self) -> str:
+        """The output's folder under the root."""
+        return f"{self.place_prefix}{fingerprint(self.decided_by)}"
+
+    @cached_property
     def output(self) -> Output:
-        label = "-".join([*self.subject.split(), fingerprint(self._inputs)])
-        return Output(self.root / self.stage / label)
+        return Output(self.root / self.place, self.name)
 
     @property
-    def checkpoint_folder(self) -> Folder:
-        return self.output.folder / "checkpoints"
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.output.folder / "checkpoints")
 
     def state(self) -> State:
         try:
@@ -76,19 +70,18 @@ class OutputJob(Job):
                 return "done"
         except NotReady:
             return "pending"
-        return "partial" if self.checkpoint_folder.names() else "pending"
+        return "pending" if self.checkpoints.step() is None else "partial"
 
     def run(self, reporter: Reporter) -> bool:
         output = self.output
         if output.manifest():
             return False
-        label = output.folder.url.rpartition("/")[2]
-        with Lease(self.root / "leases" / f"{self.stage}-{label}", reporter.info) as self.lease:
+        with Lease(self.root / "leases" / self.place, reporter.info) as self.lease:
             if output.manifest():
                 return False
             output.begin()
             self.build(reporter)
             self.lease.check()
-            output.commit(self._inputs)
-            self.checkpoint_folder.delete_all()
+            output.commit(self.decided_by)
+            self.checkpoints.folder.delete_all()
         return True

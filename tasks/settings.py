@@ -17,6 +17,7 @@ class Runtime(Settings):
         description="Samples on the device at once; gradients accumulate up to `batch`. Empty: no limit."
     )
     memory_gb: NonNegativeFloat = Field(description="Host memory that a task may fill with its data.")
+    check_disk: bool = Field(True, description="Refuse to start a run that will clearly not fit on the disk.")
     checkpoint_seconds: NonNegativeFloat = Field(description="Time between checkpoints.")
     replay_checkpoint_gb: PositiveFloat = Field(
         description="Larger replay buffers are not checkpointed but regenerated, which is not bit-exact."

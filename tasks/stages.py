@@ -13,3 +13,8 @@ class Stage(StrEnum):
     ROLLOUT = "rollout"
     EVALUATE = "evaluate"
     REPORT = "report"
+
+
+def stages_until(last: Stage | None) -> list[Stage]:
+    stages = list(Stage)
+    return stages[: stages.index(last) + 1] if last else stages

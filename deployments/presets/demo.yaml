@@ -21,7 +21,7 @@ superres:
   validation_samples: 32
 
 forecaster:
-  network: {patch: 4, width: 64, token_width: 64, depth: 2, window: [4, 8], drop_path: 0}
+  network: {patch: 4, width: 64, token_width: 64, depth: 2, window: [4, 8]}
   pretrain: {steps: 400, batch: 8, learning_rate: 5.0e-3, validations: 5, validation_samples: 32}
   finetune: {steps: 400, batch: 8, learning_rate: 3.0e-3, validations: 5, validation_samples: 32}
   rollout: {steps: 150, batch: 8, buffer: 2, validations: 3, validation_samples: 16}

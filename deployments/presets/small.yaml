@@ -12,10 +12,10 @@ superres:
     hour_of_day: true
   tile: 8
   overlap: 0.25
-  steps: 3000
+  steps: 1200
   batch: 16
   optimiser: muon
-  learning_rate: 4.0e-3
+  learning_rate: 6.0e-3
   final_learning_rate: 1.0e-5
   schedule: cosine
   warmup: 0.03
@@ -37,16 +37,16 @@ forecaster:
     token_width: 96
     group_queries: 1
     ensemble_queries: 1
-    drop_path: 0.1
+    drop_path: 0
     calendar: harmonics
     increments: own
     last_row: pad
   partitions: 1
   pretrain: &single_step
-    steps: 2000
+    steps: 800
     batch: 16
     optimiser: muon
-    learning_rate: 2.0e-3
+    learning_rate: 6.0e-3
     final_learning_rate: 1.0e-5
     schedule: cosine
     warmup: 0.05
@@ -58,12 +58,12 @@ forecaster:
     keep: best
   finetune:
     <<: *single_step
-    steps: 3000
-    learning_rate: 1.5e-3
+    steps: 2400
+    learning_rate: 4.0e-3
   rollout:
     <<: *single_step
     steps: 1000
-    learning_rate: 3.0e-4
+    learning_rate: 7.0e-4
     validations: 5
     validation_samples: 96
     horizon: 12

@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from baguan.tasks.ingest.inventory import Inventory, origin_of
 from baguan.tasks.ingest.raw import RawFile, is_zarr, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
 from baguan.tasks.ingest.source import Deliveries, Source, Surroundings, Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 # Raise it when scans of the same file change.
 _SCAN_VERSION = 1
@@ -53,7 +53,7 @@ class FilesSource(Source):
             matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
             found = [path.resolve() for match in sorted(matches) for path in _expand(Path(match))]
             # A run's own outputs may lie among its inputs, as under `paths: [.]`.
-            own = [self.run.scratch, *(Path(self.run.root.url) / name for name in ("archives", "scans"))]
+            own = [self.run.scratch, *(Path(self.run.root.url) / name for name in ("archives", "forecasts"))]
             own = [folder for folder in own if not Path(pattern).is_relative_to(folder)]
             paths |= dict.fromkeys(path for path in found if not any(map(path.is_relative_to, own)))
             if not found:
@@ -85,7 +85,9 @@ class FilesSource(Source):
                 token = hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
         for file in files:
             file.token = token
-        if not self.run.read_only:
+        # A failure to read may pass, as when the disk to which a zip is unpacked was full.
+        unread = any(not parameter for file in files for parameter, _ in file.scan.problems)
+        if not (self.run.read_only or unread):
             contents = [(file.format, file.member, file.scan.to_json()) for file in files]
             scans.write_json(name, {"state": state, "token": token, "files": contents})
         return files
@@ -150,6 +152,11 @@ class FilesSource(Source):
                     changed.append(time)
         return changed
 
+    def latest(self, channels: Sequence[Channel]) -> int | None:
+        newest_first = sorted(self._inventory.times(channels[0]), reverse=True)
+        on_step = (time for time in newest_first if time % self.run.step_hours == 0)
+        return next((time for time in on_step if all(self._inventory.derive(c, time) for c in channels)), None)
+
     def check(self, lacking: Wanted, reporter: Reporter) -> None:
         absent: list[str] = []
         gaps: list[str] = []
@@ -162,6 +169,8 @@ class FilesSource(Source):
             if not (channel.variable.static or channel.variable.accumulation_hours):
                 leads = (terms[0].copies[0].field.lead for terms in derived.values() if terms)
                 longest_lead = max(longest_lead, max(leads, default=0))
+        if self.run.refreshing:  # It reports holes as it meets them.
+            gaps = []
         if absent:
             raise self._absent(absent)
         if gaps and not self.settings.allow_gaps:

@@ -80,6 +80,10 @@ class Inventory:
             return _cover(timeline, time - channel.variable.accumulation_hours, time)
         return [Term(1, timeline[time][None])] if time in timeline else None
 
+    def times(self, channel: Channel) -> list[int]:
+        """At which the files hold a field of its parameter."""
+        return [time for time in self._timeline(channel) if time is not None]
+
     def read(self, channel: Channel, derivations: dict[int, list[Term]]) -> dict[int, np.ndarray]:
         """Checked fields in the catalogue's units. Times at which the files hold only NaN are left out."""
         variable = channel.variable

@@ -1,12 +1,13 @@
 """The `simulated` source: it writes GRIB, which is then ingested like any other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.grid import Grid
-from baguan.storage.periods import format_time
-from baguan.storage.variables import CATALOGUE
+from baguan.storage.periods import format_time, now
+from baguan.storage.variables import CATALOGUE, Channel
 from baguan.tasks.ingest.atmosphere import Atmosphere
 from baguan.tasks.ingest.geometry import archive_grid
 from baguan.tasks.ingest.grib_writer import GribEncoder
@@ -14,7 +15,7 @@ from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import scan_path
 from baguan.tasks.ingest.settings import SimulatedSettings
 from baguan.tasks.ingest.source import Deliveries, Source, Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 
 class SimulatedSource(Source):
@@ -26,6 +27,9 @@ class SimulatedSource(Source):
 
     def grid(self) -> Grid:
         return archive_grid(Grid.whole_globe(0.01), self.settings.area, self.settings.resolution)
+
+    def latest(self, channels: Sequence[Channel]) -> int:
+        return now()
 
     def check(self, lacking: Wanted, reporter: Reporter) -> None:
         if unknown := [channel.name for channel in lacking if channel.variable.name not in CATALOGUE]:

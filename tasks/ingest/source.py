@@ -1,7 +1,7 @@
 """What the ingest stage asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.inventory import Inventory
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 # The times wanted of each channel; a static channel has the one `STATIC_TIME`.
 Wanted = dict[Channel, np.ndarray]
@@ -35,6 +35,7 @@ class Surroundings:
     # From the name of a Prefect Secret to its `key`, and perhaps its `url` and `email`.
     secret: Callable[[str], dict[str, str]]
     read_only: bool = False
+    refreshing: bool = False
 
 
 class Source(ABC):
@@ -53,6 +54,22 @@ class Source(ABC):
     def outdated(self, channel: Channel, stored: Mapping[int, Entry]) -> list[int]:
         """The stored times of which the source now has another version. It must not use the network."""
         return []
+
+    @abstractmethod
+    def latest(self, channels: Sequence[Channel]) -> int | None:
+        """The newest time at which all these channels should be there to fetch."""
+
+    def may_be_final(self, time: int) -> bool:
+        """Whether a provisional field is worth fetching again. Local files tell by `outdated` instead."""
+        return False
+
+    def transfer_bytes(self, wanted: Wanted) -> float:
+        """About how much crosses the network for these fields."""
+        return 0
+
+    def scratch_bytes(self, wanted: Wanted) -> float:
+        """About the most that lies in the scratch folder at once while these fields are ingested."""
+        return 0
 
     @abstractmethod
     def check(self, lacking: Wanted, reporter: Reporter) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from baguan.storage.archive import STATIC_TIME, Archive, Entry, Origin
-from baguan.storage.errors import BaguanError, NotReady
+from baguan.storage.errors import BaguanError, Unfinished
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
@@ -21,7 +21,8 @@ from baguan.storage.variables import Channel
 from baguan.tasks.ingest.checks import BadField
 from baguan.tasks.ingest.inventory import Inventory, origin_of
 from baguan.tasks.ingest.source import Source, Surroundings, Wanted
-from baguan.tasks.jobs import Job, Reporter, State
+from baguan.tasks.jobs import Job, State
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 
 
@@ -54,22 +55,28 @@ class Ingest:
         attributes = {"source": identity["source"], "data": "simulated" if self.source.simulated else "real"}
         return Archive(self.root / "archives" / label, grid, self.step_hours, attributes)
 
+    def job(self, label: str, wanted: Wanted) -> "IngestJob":
+        return IngestJob(self, label, wanted)
+
     @cached_property
     def jobs(self) -> list["IngestJob"]:
         statics = {channel: times for channel, times in self.wanted.items() if channel.variable.static}
         changing = [channel for channel in self.wanted if not channel.variable.static]
-        jobs = [IngestJob(self, "statics", statics)] if statics else []
+        jobs = [self.job("statics", statics)] if statics else []
         if changing:
             partitions = split_by_calendar(self.wanted[changing[0]], partition_unit(self.archive.grid))
-            jobs += [IngestJob(self, label, wanted_fields(changing, times)) for label, times in partitions.items()]
+            jobs += [self.job(label, wanted_fields(changing, times)) for label, times in partitions.items()]
         return jobs
 
-    def check(self, reporter: Reporter) -> None:
+    def lacking(self) -> Wanted:
         lacking: dict[Channel, list[np.ndarray]] = {}
         for job in self.jobs:
             for channel, times in job.lacking.items():
                 lacking.setdefault(channel, []).append(times)
-        self.source.check({channel: np.concatenate(runs) for channel, runs in lacking.items()}, reporter)
+        return {channel: np.concatenate(runs) for channel, runs in lacking.items()}
+
+    def check(self, reporter: Reporter) -> None:
+        self.source.check(self.lacking(), reporter)
 
     def series(self, channels: Sequence[Channel], period: Period | None = None) -> Series:
         """The times of a period at which all these channels are there; without a period, static channels."""
@@ -77,7 +84,7 @@ class Ingest:
         for job in self.jobs:
             for channel in job.lacking.keys() & set(channels):
                 if np.isin(job.lacking[channel], times).any():
-                    raise NotReady(f"`{job.name}` has not finished. `baguan run` does it.")
+                    raise Unfinished(job.name)
         if self.allow_gaps:
             times = times[[all(self.archive.entry(c, time) for c in channels) for time in times.tolist()]]
         if not len(times):
@@ -128,15 +135,20 @@ class IngestJob(Job):
         archive = self.ingest.archive
         with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
             self._look_again()
-            if not (lacking := self.lacking):
+            if not self.lacking:
                 return False
             archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
             try:
-                self._store_deliveries(lacking, reporter)
+                worked = self._fill(reporter)
             except BadField:
                 self.ingest.source.reject()
                 raise
             self.lacking = {}
+        return worked
+
+    def _fill(self, reporter: Reporter) -> bool:
+        """Whether anything changed."""
+        self._store_deliveries(self.lacking, reporter)
         return True
 
     def _store_deliveries(self, lacking: Wanted, reporter: Reporter) -> None:
@@ -174,7 +186,9 @@ class IngestJob(Job):
             )
         if empty:
             reporter.warn(f"{problem} Accepted as gaps.")
+        self._accept_gaps(channel, {time: origins[time].token if time in origins else "" for time in missing})
+
+    def _accept_gaps(self, channel: Channel, tokens: dict[int, str]) -> None:
         gaps = self._gaps()
-        tokens = {str(time): origins[time].token if time in origins else "" for time in missing}
-        gaps[channel.name] = gaps.get(channel.name, {}) | tokens
+        gaps[channel.name] = gaps.get(channel.name, {}) | {str(time): token for time, token in tokens.items()}
         self._gap_folder.write_json(f"{self.label}.json", gaps)

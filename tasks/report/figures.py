@@ -17,10 +17,14 @@ _LINES: dict[str, dict[str, Any]] = {
 }
 
 
-def data_url(figure: Figure) -> str:
+def png(figure: Figure) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
-    return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+    return image.getvalue()
+
+
+def data_url(figure: Figure) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png(figure)).decode()}"
 
 
 def _panels(count: int) -> tuple[Figure, list]:

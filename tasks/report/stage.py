@@ -1,21 +1,33 @@
 """The report stage: one self-contained HTML page."""
 
 import json
+from collections import deque
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
+import numpy as np
 
-from baguan.tasks.forecast.model_files import CURVE
-from baguan.tasks.jobs import OutputJob, Reporter
+from baguan.storage.archive import STATIC_TIME
+from baguan.storage.periods import format_time
+from baguan.tasks.experiment import choose_device
+from baguan.tasks.forecast.model_files import CURVE, load_forecaster
+from baguan.tasks.forecast.rollout import rollout
+from baguan.tasks.jobs import OutputJob
 from baguan.tasks.report.numbers import rounded
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
+from baguan.tasks.statistics.stage import LEAD_HOURS
 from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.training.samples import starts_with_targets
 from baguan.tasks.training.stage import ForecasterJob
 from baguan.tasks.verify.stage import ScorecardJob, read_scores
 
-REPORT = "report.html"
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+REPORT, MAP = "report.html", "map.png"
 _SCORECARD_LEADS = (6, 12, 24, 48, 72, 120, 168, 240)
 
 
@@ -43,6 +55,26 @@ class ReportJob(OutputJob):
         models = {job.name: job.output.digest() for job in (*self.superres, *self.forecasters)}
         return {"scores": self.scorecard.output.digest(), "models": models, "facts": self._facts()}
 
+    def _map(self) -> "Figure":
+        """The forecast from the first start of the scored period, a day ahead or as far as the period goes."""
+        from baguan.tasks.report.maps import forecast_map
+
+        experiment, channels = self.experiment, self.experiment.channels
+        truth = experiment.real(self.scorecard.scored[0].period)
+        steps = next(steps for steps in (4, 3, 2, 1, 0) if not steps or len(starts_with_targets(truth, steps)))
+        start = starts_with_targets(truth, steps)[:1] if steps else truth.times[:1]
+        model = load_forecaster(self.forecasters[-1].output, choose_device(experiment.runtime)).model
+        initial = truth.read(start)
+        states = deque(rollout(model, initial, start, steps), maxlen=1)
+        forecast = (states[0].cpu().numpy() if states else initial)[0]
+        index = next((i for name in ("t2m", "msl", "z_500") for i, c in enumerate(channels) if c.name == name), 0)
+        analysis = np.where(np.isnan(forecast[index]), np.nan, truth.read(start + LEAD_HOURS * steps)[0, index])
+        masks = [channel for channel in experiment.statics if channel.name == "lsm"]
+        land = experiment.fine.archive.read(masks[0], [STATIC_TIME])[0] if masks else None
+        title = f"{channels[index].variable.long_name}, {LEAD_HOURS * steps} h after {format_time(start[0])} UTC"
+        title += " (simulated data)" if experiment.data_label == "simulated" else ""
+        return forecast_map(analysis, forecast[index], channels[index], experiment.grid, land, title)
+
     def build(self, reporter: Reporter) -> None:
         from baguan.tasks.report import figures  # Matplotlib takes a second to import.
 
@@ -58,6 +90,8 @@ class ReportJob(OutputJob):
             "forecaster": self.forecasters[0].settings.model_dump(mode="json"),
             "superres": {job.channel.name: job.settings.model_dump(mode="json") for job in self.superres},
         }
+        picture = self._map()
+        self.output.write(MAP, figures.png(picture))
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
         environment.filters["rounded"] = rounded
         template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -67,6 +101,7 @@ class ReportJob(OutputJob):
             leads=[lead for lead in _SCORECARD_LEADS if lead in set(scores.lead_hours)],
             has_superres=bool(self.superres),
             skill=skill,
+            map=figures.data_url(picture),
             training=figures.data_url(figures.training_curves(curves)),
             simulated=self.experiment.data_label == "simulated",
             period=scores.period.iloc[0],

@@ -14,7 +14,8 @@ from baguan.storage.fingerprint import canonical_json
 from baguan.storage.series import Series
 from baguan.storage.variables import CATALOGUE, Channel
 from baguan.tasks.experiment import Experiment
-from baguan.tasks.jobs import OutputJob, Reporter
+from baguan.tasks.jobs import OutputJob
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.climatology import ClimatologyFit
 from baguan.tasks.statistics.moments import Moments
@@ -45,7 +46,7 @@ class StatisticsJob(OutputJob):
 
     def inputs(self) -> dict[str, Any]:
         witness = self._land_witness()
-        return {"data": self._series().digest(), "land": witness and witness.digest()}
+        return {"training data": self._series().digest(), "land-sea mask": witness and witness.digest()}
 
     def build(self, reporter: Reporter) -> None:
         series, grid = self._series(), self.experiment.grid

@@ -55,16 +55,23 @@ class Tiles(Objective):
         model.roughness.copy_(torch.stack(roughness).mean(dim=0).sqrt().clamp(min=1e-3)[:, None, None])
         model.scale.fill_(max(error / max(weight, 1e-9), 1e-4 * model.std[model.target].item()))
 
-    def _losses(self, pair: Pair, randoms: list[np.random.Generator]) -> Tensor:
+    def _losses(self, pair: Pair, randoms: list[np.random.Generator], bicubic: bool = False) -> Tensor:
         windows, starts, hours, targets, weights = self._draw(pair, randoms)
-        errors = weighted_mae(self.model(windows, starts, hours), targets, weights) / self.model.scale
+        fields = self.model.interpolate(windows) if bicubic else self.model(windows, starts, hours)
+        errors = weighted_mae(fields, targets, weights) / self.model.scale
         # A tile counts by its area, so one at the pole or mostly over missing sea counts little.
         return errors * weights.mean(dim=(1, 2, 3)) / self.weights.mean()
 
     def losses(self, slots: range, randoms: list[np.random.Generator]) -> Tensor:
         return self._losses(self.training, randoms)
 
-    def validate(self, at_once: int) -> float:
+    def validate(self, at_once: int, bicubic: bool = False) -> float:
         randoms = [np.random.default_rng([1, index]) for index in range(self.validation_tiles)]
         batches = (randoms[first : first + at_once] for first in range(0, len(randoms), at_once))
-        return sum(self._losses(self.validation, batch).sum().item() for batch in batches) / len(randoms)
+        return sum(self._losses(self.validation, batch, bicubic).sum().item() for batch in batches) / len(randoms)
+
+    @torch.no_grad()
+    def validation_errors(self, at_once: int) -> dict[str, float]:
+        """In physical units, on the same tiles."""
+        scale = self.model.eval().scale.item()
+        return {name: scale * self.validate(at_once, name == "bicubic") for name in ("model", "bicubic")}

@@ -1,5 +1,6 @@
 """The super-resolution stage: one model for each channel."""
 
+import json
 from typing import Any
 
 import safetensors.torch
@@ -7,19 +8,18 @@ import torch
 
 from baguan.models.downscaler import Downscaler
 from baguan.models.swin2sr import Swin2SR, Swin2SRShape
-from baguan.storage.checkpoints import Checkpoints, pack
-from baguan.storage.fingerprint import canonical_json
 from baguan.storage.grid import Grid
 from baguan.storage.series import hold_within
 from baguan.tasks.experiment import choose_device
-from baguan.tasks.forecast.model_files import CURVE, DESCRIPTION, FORMAT_VERSION, WEIGHTS
-from baguan.tasks.jobs import OutputJob, Reporter
+from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.coarse import aligned_axes, paired_series
 from baguan.tasks.superres.objective import Pair, Tiles
 from baguan.tasks.superres.settings import SuperresSettings
-from baguan.tasks.training.trainer import Trainer, seeded
+from baguan.tasks.training.job import TrainingJob
+from baguan.tasks.training.trainer import seeded
 
 
 def build_downscaler(
@@ -37,11 +37,11 @@ def build_downscaler(
     return Downscaler(Swin2SR(shape), rows, cols, target, statics)
 
 
-class SuperresJob(OutputJob):
+class SuperresJob(TrainingJob):
     def __init__(self, statistics: Statistics, index: int, settings: SuperresSettings) -> None:
-        self.experiment, self.statistics = statistics.experiment, statistics
-        self.index, self.channel, self.settings = index, self.experiment.channels[index], settings
-        super().__init__(self.experiment.root, Stage.SUPERRES, self.channel.name)
+        self.statistics, self.index, self.settings = statistics, index, settings
+        self.channel = statistics.experiment.channels[index]
+        super().__init__(statistics.experiment, settings, Stage.SUPERRES, self.channel.name)
 
     def _pairs(self) -> tuple[Pair, Pair]:
         periods = self.experiment.periods
@@ -55,7 +55,7 @@ class SuperresJob(OutputJob):
             "statistics": self.statistics.digest(),
             "settings": self.settings.model_dump(mode="json"),
             "seed": self.experiment.seed,
-            "data": [series.digest() for pair in self._pairs() for series in pair],
+            "training or validation data": [series.digest() for pair in self._pairs() for series in pair],
         }
 
     def _coarse_grid(self) -> Grid:
@@ -71,7 +71,7 @@ class SuperresJob(OutputJob):
         )
 
     def build(self, reporter: Reporter) -> None:
-        experiment, runtime = self.experiment, self.experiment.runtime
+        runtime = self.experiment.runtime
         training, validation = self._pairs()
         hold_within([*training, *validation], runtime.memory_gb * 1e9)
         model = self._untrained()
@@ -81,23 +81,17 @@ class SuperresJob(OutputJob):
         model.statics = torch.from_numpy(self.statistics.standardised_statics())
         objective = Tiles(model.to(choose_device(runtime)), training, validation, self.settings.validation_samples)
         objective.calibrate()
-        seed = [experiment.seed, list(Stage).index(self.stage)]
-        checkpoints = Checkpoints(self.checkpoint_folder)
-        curve = Trainer(objective, self.settings, seed, runtime, checkpoints, reporter, self.lease.check).train()
-        description = {
-            "format": FORMAT_VERSION,
-            "recipe": "swin2sr",
-            "data": experiment.data_label,
-            "target": self.channel.name,
-            "channels": [channel.to_json() for channel in experiment.channels],
-            "statics": [channel.name for channel in experiment.statics],
-            "coarse_grid": self._coarse_grid().to_json(),
-            "grid": experiment.grid.to_json(),
-            "inputs": self._inputs,
-        }
-        self.output.write(WEIGHTS, pack(model.state_dict()))
-        self.output.write(DESCRIPTION, canonical_json(description).encode())
-        self.output.write(CURVE, canonical_json(curve).encode())
+        self.train(objective, reporter)
+        self.describe(
+            "swin2sr",
+            target=self.channel.name,
+            coarse_grid=self._coarse_grid().to_json(),
+            validation_mae=objective.validation_errors(runtime.micro_batch or self.settings.batch),
+        )
+
+    def validation_mae(self) -> dict[str, float]:
+        """Of the finished `model` and of `bicubic`, in the variable's units."""
+        return json.loads(self.output.read(DESCRIPTION))["validation_mae"]
 
     def behaviour(self) -> list[Any]:
         """All that decides which fine fields the finished model makes, for its consumers' fingerprints."""

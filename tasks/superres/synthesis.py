@@ -8,7 +8,7 @@ import torch
 
 from baguan.models.downscaler import Downscaler
 from baguan.storage.archive import Archive, Origin
-from baguan.storage.errors import BaguanError, NotReady
+from baguan.storage.errors import BaguanError, NotReady, Unfinished
 from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.lease import Lease
 from baguan.storage.periods import format_time, split_by_calendar
@@ -16,7 +16,8 @@ from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import Experiment
 from baguan.tasks.ingest.stage import partition_unit
-from baguan.tasks.jobs import Job, Reporter, State
+from baguan.tasks.jobs import Job, State
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.superres.coarse import coarse_series
 from baguan.tasks.superres.stage import SuperresJob
@@ -53,7 +54,7 @@ class Synthesis:
     def archive(self) -> Archive:
         experiment, coarse = self.experiment, self.coarse_ingest.archive
         identity = [
-            coarse.folder.url.rpartition("/")[2],
+            coarse.folder.name,
             experiment.grid.to_json(),
             list(self._behaviours.values()),
         ]
@@ -94,7 +95,7 @@ class Synthesis:
 
     def series(self) -> Series:
         if unfinished := [job.name for job in self.jobs if job.lacking]:
-            raise NotReady(f"`{unfinished[0]}` has not finished. `baguan run` does it.")
+            raise Unfinished(unfinished[0])
         return Series(self.archive, self.experiment.channels, self.coarse.times)
 
 

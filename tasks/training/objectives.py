@@ -12,7 +12,7 @@ from baguan.storage.checkpoints import Tensors
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
 from baguan.tasks.forecast.rollout import calendar, rollout
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.statistics.stage import LEAD_HOURS
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
 from baguan.tasks.training.settings import RolloutSettings
@@ -92,14 +92,14 @@ class Replay(SingleStep):
         super().__init__(model, samples, validation, settings.validation_samples, settings.horizon)
         self.settings = settings
         self.buffers: dict[tuple[int, int], Trajectory] = {}
+        self._advanced: dict[tuple[int, int], Trajectory | None] = {}
         self.stores_states = settings.batch * settings.buffer * validation.state_bytes <= checkpoint_bytes
 
     def losses(self, slots: range, randoms: list[np.random.Generator]) -> Tensor:
         places, chosen = [], []
         for slot, random in zip(slots, randoms, strict=True):
             places.append((slot, int(random.integers(self.settings.buffer))))
-            carried_on = self.buffers.pop(places[-1], None)
-            chosen.append(carried_on or Trajectory(*self.samples.draw(slot, random)))
+            chosen.append(self.buffers.get(places[-1]) or Trajectory(*self.samples.draw(slot, random)))
         indices, times = np.array([(one.series, one.time) for one in chosen]).T
         states = torch.stack([self._analysis(one) if one.state is None else one.state for one in chosen])
         prediction = self._predict(states.to(self.device), times, randoms)
@@ -108,10 +108,13 @@ class Replay(SingleStep):
         for place, one, state, is_finite in zip(places, chosen, carried, finite, strict=True):
             after = Trajectory(one.series, one.start, one.steps + 1, state.clone())
             goes_on = self.samples.series[one.series].has([after.time + LEAD_HOURS])[0]
-            if is_finite and goes_on and after.steps < self.settings.horizon:
-                self.buffers[place] = after
+            self._advanced[place] = after if is_finite and goes_on and after.steps < self.settings.horizon else None
         weights = torch.tensor([1 / (one.steps + 1) for one in chosen], device=self.device)
         return weights * self._error(prediction, self.samples.read(indices, times + LEAD_HOURS))
+
+    def commit(self) -> None:
+        self.buffers = {place: one for place, one in (self.buffers | self._advanced).items() if one}
+        self._advanced = {}
 
     def _analysis(self, trajectory: Trajectory) -> Tensor:
         return torch.from_numpy(self.samples.series[trajectory.series].read([trajectory.start])[0])

@@ -5,24 +5,22 @@ from typing import Any
 import torch
 
 from baguan.models.forecaster import Forecaster
-from baguan.storage.checkpoints import Checkpoints, pack
-from baguan.storage.fingerprint import canonical_json
 from baguan.storage.periods import day_of_year
 from baguan.storage.series import Series, hold_within
 from baguan.tasks.experiment import choose_device
-from baguan.tasks.forecast import model_files
-from baguan.tasks.forecast.model_files import CURVE, DESCRIPTION, WEIGHTS, build_forecaster, load_forecaster
-from baguan.tasks.jobs import OutputJob, Reporter
+from baguan.tasks.forecast.model_files import WEIGHTS, build_forecaster, load_forecaster
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import LEAD_HOURS, Statistics
 from baguan.tasks.superres.synthesis import Synthesis
+from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.training.objectives import Replay, SingleStep
 from baguan.tasks.training.samples import Samples
-from baguan.tasks.training.settings import ForecasterSettings, Optimisation, RolloutSettings
-from baguan.tasks.training.trainer import Trainer, seeded
+from baguan.tasks.training.settings import ForecasterSettings, RolloutSettings
+from baguan.tasks.training.trainer import seeded
 
 
-class ForecasterJob(OutputJob):
+class ForecasterJob(TrainingJob):
     """Starts from `previous`, or from nothing, and learns from the real years and those of `synthesis`."""
 
     def __init__(
@@ -33,10 +31,9 @@ class ForecasterJob(OutputJob):
         previous: "ForecasterJob | None" = None,
         synthesis: Synthesis | None = None,
     ) -> None:
-        super().__init__(statistics.experiment.root, stage)
-        self.experiment, self.statistics, self.settings = statistics.experiment, statistics, settings
+        super().__init__(statistics.experiment, getattr(settings, stage), stage)
+        self.statistics, self.settings = statistics, settings
         self.previous, self.synthesis = previous, synthesis
-        self.optimisation: Optimisation = getattr(settings, stage)
 
     def _training_series(self) -> list[Series]:
         real = self.experiment.real(self.experiment.periods.train)
@@ -45,7 +42,7 @@ class ForecasterJob(OutputJob):
     def inputs(self) -> dict[str, Any]:
         experiment = self.experiment
         return {
-            "start": self.previous and self.previous.output.digest(WEIGHTS),
+            "starting weights": self.previous and self.previous.output.digest(WEIGHTS),
             "statistics": self.statistics.digest(),
             "network": self.settings.network.model_dump(mode="json"),
             "optimisation": self.optimisation.model_dump(mode="json"),
@@ -86,25 +83,14 @@ class ForecasterJob(OutputJob):
             objective: SingleStep = Replay(model, samples, validation, settings, runtime.replay_checkpoint_gb * 1e9)
         else:
             objective = SingleStep(model, samples, validation, settings.validation_samples)
-        seed = [experiment.seed, list(Stage).index(self.stage)]
-        checkpoints = Checkpoints(self.checkpoint_folder)
-        curve = Trainer(objective, settings, seed, runtime, checkpoints, reporter, self.lease.check).train()
-        description = {
-            "format": model_files.FORMAT_VERSION,
-            "recipe": "baguanhr",
-            "stage": self.stage,
-            "lead_hours": LEAD_HOURS,
-            "data": experiment.data_label,
-            "channels": [channel.to_json() for channel in experiment.channels],
-            "statics": [channel.name for channel in experiment.statics],
-            "grid": experiment.grid.to_json(),
-            "network": self.settings.network.model_dump(mode="json"),
-            "periods": {name: str(getattr(experiment.periods, name)) for name in self._periods_used()},
-            "inputs": self._inputs,
-        }
-        self.output.write(WEIGHTS, pack(model.state_dict()))
-        self.output.write(DESCRIPTION, canonical_json(description).encode())
-        self.output.write(CURVE, canonical_json(curve).encode())
+        self.train(objective, reporter)
+        self.describe(
+            "baguanhr",
+            stage=self.stage,
+            lead_hours=LEAD_HOURS,
+            network=self.settings.network.model_dump(mode="json"),
+            periods={name: str(getattr(experiment.periods, name)) for name in self._periods_used()},
+        )
 
     def _periods_used(self) -> list[str]:
         return ["train", "validation", *(["synthetic", "superres"] if self.synthesis else [])]

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from baguan.models.muon import Muon
 from baguan.storage.checkpoints import Checkpoints, Tensors, under_prefix, with_prefix
 from baguan.storage.errors import BaguanError
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.interruption import on_interruption, uninterrupted
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.settings import Runtime
 from baguan.tasks.training.settings import Optimisation
+from baguan.tasks.training.tensorboard_log import TensorBoardLog
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -30,6 +32,9 @@ class Objective(ABC):
 
     @abstractmethod
     def validate(self, at_once: int) -> float: ...
+
+    def commit(self) -> None:  # noqa: B027
+        """Ends a step. `losses` must change nothing lasting, since a step may be interrupted."""
 
     def state(self) -> Tensors:
         """Whatever must survive a restart, beyond the model."""
@@ -91,12 +96,13 @@ class Trainer:
         seed: list[int],
         runtime: Runtime,
         checkpoints: Checkpoints,
+        log: TensorBoardLog,
         reporter: Reporter,
         before_saving: Callable[[], None] = lambda: None,
     ) -> None:
         self.objective, self.model, self.settings, self.seed = objective, objective.model, settings, seed
         self.runtime, self.checkpoints, self.reporter = runtime, checkpoints, reporter
-        self.before_saving = before_saving
+        self.log, self.before_saving = log, before_saving
         self.at_once = min(runtime.micro_batch or settings.batch, settings.batch)
         self.parameters = list(self.model.parameters())
         self.optimisers = _optimisers(self.model, settings)
@@ -106,20 +112,17 @@ class Trainer:
     def train(self) -> list[list[float]]:
         """Leaves the chosen weights in the model, and returns the curve."""
         self._resume()
-        settings, progress = self.settings, self.progress
-        validate_at = {
-            math.ceil(settings.steps * (i + 1) / settings.validations) for i in range(settings.validations)
-        }
-        saved_at = time.monotonic()
-        while progress.step < settings.steps:
-            self._step()
-            if progress.step in validate_at:
-                self._validate()
-            if time.monotonic() - saved_at >= self.runtime.checkpoint_seconds:
-                self.save()
-                saved_at = time.monotonic()
-            note = f"validation {progress.curve[-1][2]:.4f}" if progress.curve else ""
-            self.reporter.progress(progress.step, settings.steps, note)
+        settings, progress, saved_at = self.settings, self.progress, time.monotonic()
+        with on_interruption(self._save_interrupted):
+            self._validate_if_due()
+            while progress.step < settings.steps:
+                self._step()
+                self._validate_if_due()
+                if time.monotonic() - saved_at >= self.runtime.checkpoint_seconds:
+                    self.save()
+                    saved_at = time.monotonic()
+                note = f"validation {progress.curve[-1][2]:.4f}" if progress.curve else ""
+                self.reporter.progress(progress.step, settings.steps, note)
         if self.best:
             self.model.load_state_dict(self.best, strict=False)
         return progress.curve
@@ -136,20 +139,25 @@ class Trainer:
             loss.backward()
             total += loss.item()
         norm = nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True).item()
-        if math.isfinite(total) and math.isfinite(norm):
-            for optimiser in self.optimisers:
-                for group in optimiser.param_groups:
-                    group["lr"] = learning_rate(settings, progress.step)
-                optimiser.step()
-            progress.loss_sum += total
-            progress.loss_count += 1
-            progress.skipped_in_a_row = 0
-        else:
-            progress.skipped_in_a_row += 1
-            if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-                raise self._diverged()
-            self.reporter.warn(f"Step {progress.step + 1} gave a non-finite loss or gradient and was skipped.")
-        progress.step += 1
+        rate = learning_rate(settings, progress.step)
+        with uninterrupted():
+            if math.isfinite(total) and math.isfinite(norm):
+                for optimiser in self.optimisers:
+                    for group in optimiser.param_groups:
+                        group["lr"] = rate
+                    optimiser.step()
+                progress.loss_sum += total
+                progress.loss_count += 1
+                progress.skipped_in_a_row = 0
+            else:
+                progress.skipped_in_a_row += 1
+            self.objective.commit()
+            progress.step += 1
+        self.log.add(progress.step, {"loss/training": total, "gradient norm": norm, "learning rate": rate})
+        if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise self._diverged()
+        if progress.skipped_in_a_row:
+            self.reporter.warn(f"Step {progress.step} gave a non-finite loss or gradient and was skipped.")
 
     def _diverged(self) -> BaguanError:
         return BaguanError(
@@ -157,17 +165,28 @@ class Trainer:
             f"saved. Lower this stage's `learning_rate` (now {self.settings.learning_rate:g})."
         )
 
-    def _validate(self) -> None:
-        progress = self.progress
+    def _validate_if_due(self) -> None:
+        settings, progress = self.settings, self.progress
+        last = int(progress.curve[-1][0]) if progress.curve else 0
+        if progress.step * settings.validations // settings.steps == last * settings.validations // settings.steps:
+            return
         self.model.eval()
         with torch.no_grad():
-            loss = self.objective.validate(self.runtime.micro_batch or 4 * self.settings.batch)
+            loss = self.objective.validate(self.runtime.micro_batch or 4 * settings.batch)
         if not math.isfinite(loss):
             raise self._diverged()
-        if self.settings.keep == "best" and all(loss < row[2] for row in progress.curve):
-            self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.named_parameters()}
-        progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
-        progress.loss_sum, progress.loss_count = 0.0, 0
+        with uninterrupted():
+            if settings.keep == "best" and all(loss < row[2] for row in progress.curve):
+                self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.named_parameters()}
+            progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
+            progress.loss_sum, progress.loss_count = 0.0, 0
+        self.log.add(progress.step, {"loss/validation": loss})
+        self.log.flush()
+        self.reporter.curve(list(progress.curve))
+
+    def _save_interrupted(self) -> None:
+        self.save()
+        self.reporter.info(f"Interrupted; the checkpoint is at step {self.checkpoints.step()}.")
 
     def save(self) -> None:
         if self.progress.skipped_in_a_row:
@@ -188,6 +207,7 @@ class Trainer:
         )
         self.before_saving()
         self.checkpoints.save(self.progress.step, tensors, {"progress": vars(self.progress)})
+        self.log.flush()
 
     def _resume(self) -> None:
         checkpoint = self.checkpoints.latest(self.reporter.warn)
@@ -205,3 +225,5 @@ class Trainer:
         self.progress = Progress(**notes["progress"])
         self.objective.restore(under_prefix("objective", tensors), self.reporter)
         self.reporter.info(f"Resumed at step {self.progress.step} of {self.settings.steps}.")
+        if self.progress.curve:
+            self.reporter.curve(list(self.progress.curve))

@@ -2,18 +2,19 @@
 
 import io
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from baguan.storage.checkpoints import Checkpoints
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period, format_time
 from baguan.storage.series import Series, hold_within
-from baguan.tasks.jobs import OutputJob, Reporter
+from baguan.tasks.interruption import on_interruption, uninterrupted
+from baguan.tasks.jobs import OutputJob
+from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.climatology import climatology_at
 from baguan.tasks.statistics.stage import Statistics
@@ -67,18 +68,8 @@ class ScoreJob(OutputJob):
         predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
         valid = torch.from_numpy(self.statistics.all_valid())
         weights = torch.from_numpy(experiment.grid.latitude_weights()).float()[:, None] * valid
-        starts, totals, done = self._starts(truth), Totals(len(self.leads), len(experiment.channels)), 0
-        checkpoints, saved_at = Checkpoints(self.checkpoint_folder), time.monotonic()
-        if checkpoint := checkpoints.latest(reporter.warn):
-            totals.sums, totals.counts, done = (
-                checkpoint[0]["sums"],
-                checkpoint[0]["counts"],
-                checkpoint[1]["done"],
-            )
-            reporter.info(f"Resumed after {done} of {len(starts)} starts.")
-        at_once = int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, _MOST_STARTS_AT_ONCE))
-        while done < len(starts):
-            batch = starts[done : done + at_once]
+
+        def score(batch: np.ndarray) -> Iterator[tuple[int, torch.Tensor]]:
             for index, (lead, states) in enumerate(zip(self.leads, predict(batch), strict=True)):
                 if not (known := truth.has(batch + lead)).any():
                     continue
@@ -89,13 +80,41 @@ class ScoreJob(OutputJob):
                         f"{format_time(batch[0])}. Retrain it with a lower learning rate."
                     )
                 observed, normal = torch.from_numpy(truth.read(times)), torch.from_numpy(climatology(times))
-                totals.add(index, per_start(forecast, observed, normal, weights))
-            done += len(batch)
-            if time.monotonic() - saved_at >= experiment.runtime.checkpoint_seconds:
-                checkpoints.save(done, {"sums": totals.sums, "counts": totals.counts}, {"done": done})
-                saved_at = time.monotonic()
-            reporter.progress(done, len(starts))
+                yield index, per_start(forecast, observed, normal, weights)
+
+        at_once = int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, _MOST_STARTS_AT_ONCE))
+        totals = self._summed(score, self._starts(truth), at_once, reporter)
         self.output.write(SCORES, self._table(totals, coefficients).to_csv(index=False).encode())
+
+    def _summed(
+        self,
+        score: Callable[[np.ndarray], Iterator[tuple[int, torch.Tensor]]],
+        starts: np.ndarray,
+        at_once: int,
+        reporter: Reporter,
+    ) -> Totals:
+        totals, done, saved_at = Totals(len(self.leads), len(self.experiment.channels)), 0, time.monotonic()
+        if checkpoint := self.checkpoints.latest(reporter.warn):
+            tensors, notes = checkpoint
+            totals.sums, totals.counts, done = tensors["sums"], tensors["counts"], notes["done"]
+            reporter.info(f"Resumed after {done} of {len(starts)} starts.")
+
+        def save() -> None:
+            self.checkpoints.save(done, {"sums": totals.sums, "counts": totals.counts}, {"done": done})
+
+        with on_interruption(save):
+            while done < len(starts):
+                batch = starts[done : done + at_once]
+                scores = list(score(batch))
+                with uninterrupted():
+                    for lead, values in scores:
+                        totals.add(lead, values)
+                    done += len(batch)
+                if time.monotonic() - saved_at >= self.experiment.runtime.checkpoint_seconds:
+                    save()
+                    saved_at = time.monotonic()
+                reporter.progress(done, len(starts))
+        return totals
 
     def _table(self, totals: Totals, coefficients: list[np.ndarray]) -> pd.DataFrame:
         means = totals.means()

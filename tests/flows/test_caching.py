@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 from tiny import FINE, Project, simulated_dataset
 
+from baguan.flows.plan import plan_of
 from baguan.storage.archive import Archive
 from baguan.storage.errors import BaguanError, DamagedData
 from baguan.tasks.stages import Stage
@@ -18,7 +19,7 @@ def warmer(dataset):
 
 
 def states(project, *changes):
-    return {task["name"]: task["state"] for task in project.pipeline(*changes).plan()["tasks"]}
+    return {task["name"]: task["state"] for task in plan_of(project.pipeline(*changes))["tasks"]}
 
 
 def test_a_second_run_does_nothing_even_in_another_place(finished):

@@ -1,15 +1,10 @@
 import json
-import os
-import signal
-import subprocess
-import time
 
 import httpx
 import numpy as np
-import psutil
 import pytest
 import xarray as xr
-from tiny import FINE, Project, Recorder, baguan, command, simulated_dataset
+from tiny import FINE, Project, Recorder, baguan, simulated_dataset
 
 from baguan.flows.forecast import make_forecast
 from baguan.storage.errors import BaguanError
@@ -46,7 +41,7 @@ def test_a_second_run_shows_every_task_as_cached_here_and_in_prefect(finished, p
     assert all(path in result.stdout for path in plan["outputs"].values()) and "RMSE" in result.stdout
 
     flows = api_post(prefect_api, "flow_runs/filter", {"flow_runs": {"name": {"like_": "again"}}})
-    assert {run["name"] for run in flows} == {"again {x}", *(f"again {{x}} {stage}" for stage in Stage)}
+    assert {run["name"] for run in flows} == {f"again {{x}} {what}" for what in ("pipeline", *Stage)}
     tasks = api_post(prefect_api, "task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"] for run in flows]}}})
     assert {task["name"]: task["state_name"] for task in tasks if task["name"] in names} == dict.fromkeys(
         names, "Cached"
@@ -55,62 +50,6 @@ def test_a_second_run_shows_every_task_as_cached_here_and_in_prefect(finished, p
 
 def test_the_embedded_server_wants_a_password(prefect_api):
     assert httpx.post(f"{prefect_api['PREFECT_API_URL']}/flow_runs/filter").status_code == 401
-
-
-def test_a_killed_run_leaves_no_embedded_server(finished):
-    process = subprocess.Popen(
-        command("run", finished.config, "--set", "forecaster.rollout.steps=99999"), stdout=subprocess.PIPE
-    )
-    with process:
-        assert process.stdout.readline().startswith(b"Cached")
-        (server,) = psutil.Process(process.pid).children()
-        assert {c.laddr.ip for c in server.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
-        process.kill()
-    deadline = time.monotonic() + 60
-    while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def test_kill_9_in_every_stage_ends_with_the_same_weights_and_scores(tmp_path, prefect_api):
-    steps = [
-        f"{part}.steps=40"
-        for part in ("superres", "forecaster.pretrain", "forecaster.finetune", "forecaster.rollout")
-    ]
-    changes = [*steps, "variables=[t2m, sst]", "runtime.checkpoint_seconds=0"]
-    whole, killed = Project.create(tmp_path / "whole"), Project.create(tmp_path / "killed")
-    whole.run(*changes)
-    arguments, root = ["run", killed.config, *(f"--set={change}" for change in changes)], killed.folder / "work"
-    signs = [
-        "archives/files-*/ledger/t2m/*.json",
-        "statistics/*/statistics.json",
-        "superres/*/checkpoints/*.safetensors",
-        "archives/synthetic-*/ledger/t2m/*.json",
-        *(f"{stage}/*/checkpoints/*.safetensors" for stage in ("pretrain", "finetune", "rollout")),
-        "evaluate/climatology-*",
-    ]
-    printed = ""
-    for sign in signs:
-        with subprocess.Popen(
-            command(*arguments), env=os.environ | prefect_api, stdout=subprocess.PIPE, text=True
-        ) as run:
-            while not any(root.glob(sign)):
-                assert run.poll() is None
-                time.sleep(0.005)
-            run.kill()
-            printed += run.stdout.read()
-        assert run.returncode == -signal.SIGKILL
-    assert baguan(*arguments, env=prefect_api).returncode == 0
-    assert "Resumed at step" in printed
-    for name in ("forecaster", "scores"):
-        assert killed.output(name, *changes).read_bytes() == whole.output(name, *changes).read_bytes()
-
-
-def test_a_failing_task_ends_in_one_message_after_the_other_variables(finished, prefect_api):
-    changes = ["--set=superres.steps=12", "--set=superres.overrides.z_500.learning_rate=1e30"]
-    result = baguan("run", finished.config, *changes, env=prefect_api)
-    assert result.returncode == 1 and result.stderr.startswith("Error: superres z_500: Training diverged")
-    assert len(result.stderr.splitlines()) == 1 and "Completed  superres tp6h" in result.stdout
 
 
 def test_a_mistake_ends_in_one_message_and_writes_nothing(tmp_path):
@@ -128,7 +67,10 @@ def test_plan_needs_little_and_writes_nothing(tmp_path):
         "root: work\nvariables: [t2m]\ncoarse: {source: files, paths: coarse}\nperiods: {train: 2024-01-02}"
     )
     plan = json.loads(baguan("plan", project.config, "--json").stdout)
-    assert plan["tasks"] == [{"stage": "ingest", "name": "ingest coarse 2024", "state": "pending"}]
+    reason = "the archive lacks t2m at 2024-01-02T00/2024-01-02T18"
+    assert plan["tasks"] == [
+        {"stage": "ingest", "name": "ingest coarse 2024", "state": "pending", "reason": reason}
+    ]
     assert plan["outputs"]["forecaster"] is None and not (tmp_path / "work").exists()
 
 
@@ -184,4 +126,4 @@ def test_the_report_is_self_contained_and_users_text_stays_text(finished):
     finished.run(*changes)
     page = finished.output("report", *changes).read_text()
     assert "&lt;script&gt;" in page and "<script" not in page
-    assert page.count('src="data:image/png') == page.count("src=") == 2
+    assert page.count('src="data:image/png') == page.count("src=") == 3

@@ -73,7 +73,7 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(folder, tmp_path):
 
 
 def test_an_output_is_done_only_while_committed_and_intact(folder, tmp_path):
-    output = Output(folder)
+    output = Output(folder, "task")
     output.write("result", b"right")
     assert output.manifest() is None
     output.commit({})

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +15,12 @@ import yaml
 from standin import atmosphere
 
 from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline, stages_until
+from baguan.flows.pipeline import Pipeline
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, to_datetime64
 from baguan.storage.variables import parse_channels
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import stages_until
 
 FINE, COARSE = Grid(60, -20, 4, 4, 11, 16), Grid(60, -20, 10, 10, 5, 7)
 VARIABLES = ["t2m", "sst", "z_500", "tp6h"]
@@ -75,7 +77,18 @@ def run_jobs(pipeline, until=None, reporter=None):
     """Without Prefect. Returns the names of the jobs that did work."""
     reporter = reporter or Reporter()
     pipeline.check(until, reporter)
-    return [job.name for stage in stages_until(until) for job in pipeline.jobs(stage) if job.run(reporter)]
+    with pipeline.in_use():
+        jobs = (job for stage in stages_until(until) for job in pipeline.jobs(stage))
+        return [job.name for job in jobs if pipeline.run_job(job, reporter)]
+
+
+def wait_for(condition, seconds=120):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.2)
+    return value
 
 
 def command(*arguments):

@@ -17,6 +17,7 @@ from tiny import Recorder, baguan, command
 
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
+from baguan.flows.plan import plan_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import parse_time
 from baguan.tasks.ingest.services.downloading import DownloadingSource
@@ -137,7 +138,7 @@ def test_a_bad_delivery_never_counts_and_the_next_run_asks_afresh(service, tmp_p
     service.fates += fates
     with pytest.raises(BaguanError, match=message):
         ingest(tmp_path, service.source, ["t2m"], DAY)
-    assert Pipeline(load_config(str(tmp_path / "ingest.yaml"))).plan()["tasks"][0]["state"] != "done"
+    assert plan_of(Pipeline(load_config(str(tmp_path / "ingest.yaml"))))["tasks"][0]["state"] != "done"
     assert_truth(ingest(tmp_path, service.source, ["t2m"], DAY), isinstance(service, Cds))
 
 
@@ -172,7 +173,7 @@ def test_kill_9_while_queued_and_while_downloading_re_attaches(service, tmp_path
     run_until(
         lambda: service.stalled.is_set() and any(p.stat().st_size for p in files_under(tmp_path / "work/scratch"))
     )
-    assert Pipeline(load_config(config)).plan()["tasks"][0]["state"] == "pending"
+    assert plan_of(Pipeline(load_config(config)))["tasks"][0]["state"] == "pending"
     assert_truth(ingest(tmp_path, wide, ["t2m"], DAY), isinstance(service, Cds))
     assert len(service.jobs) == 1 and any(line.startswith("GET /files/job0 bytes=") for line in service.log)
 

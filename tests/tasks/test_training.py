@@ -1,7 +1,12 @@
+import itertools
+import json
+import signal
+
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import Recorder
 
 from baguan.flows.loading import load_config
@@ -13,6 +18,7 @@ from baguan.tasks.forecast.model_files import load_forecaster
 from baguan.tasks.stages import Stage
 from baguan.tasks.training.objectives import Replay
 from baguan.tasks.training.samples import Samples
+from baguan.tasks.training.tensorboard_log import TensorBoardLog
 from baguan.tasks.training.trainer import Objective, Trainer, learning_rate
 
 DEMO = load_config("demo")
@@ -53,7 +59,15 @@ class Line(Objective):
 def train_line(objective, folder, **changes):
     settings = DEMO.forecaster.pretrain.model_copy(update={"steps": 30, **changes})
     runtime, reporter = DEMO.runtime.model_copy(update={"checkpoint_seconds": 0}), Recorder()
-    Trainer(objective, settings, [0], runtime, Checkpoints(Folder(str(folder))), reporter).train()
+    Trainer(
+        objective,
+        settings,
+        [0],
+        runtime,
+        Checkpoints(Folder(str(folder))),
+        TensorBoardLog(Folder(f"{folder}-log")),
+        reporter,
+    ).train()
     return reporter.messages
 
 
@@ -96,6 +110,33 @@ def test_an_interrupted_training_ends_with_the_same_bits(finished, stage):
     reporter = Recorder()
     job.run(reporter)
     assert reporter.messages == ["Resumed at step 4 of 6."] and job.output.digest() == expected
+
+
+@pytest.mark.parametrize("moment", ["_error", "commit", "validate"])
+def test_ctrl_c_at_any_moment_checkpoints_and_loses_nothing(finished, monkeypatch, moment):
+    job = finished.pipeline("runtime.checkpoint_seconds=9999", "runtime.micro_batch=4").jobs(Stage.ROLLOUT)[0]
+    expected, original, calls = job.output.digest(), getattr(Replay, moment), itertools.count()
+    job.output.folder.delete_all()
+
+    def interrupting(*arguments):
+        if next(calls) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(Replay, moment, interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        job.run(Recorder())
+    assert job.checkpoints.step() == {"_error": 1, "commit": 2, "validate": 6}[moment]
+    job.run(Recorder())
+    assert job.output.digest() == expected
+
+
+def test_tensorboard_reads_the_metrics(finished_once):
+    job = finished_once.pipeline().jobs(Stage.PRETRAIN)[0]
+    events = EventAccumulator(str(finished_once.folder / "work/tensorboard" / job.place)).Reload()
+    assert [event.step for event in events.Scalars("loss/training")] == [1, 2, 3, 4, 5, 6]
+    curve = json.loads(job.output.read("curve.json"))
+    assert [event.value for event in events.Scalars("loss/validation")] == pytest.approx([row[2] for row in curve])
 
 
 def test_a_replay_buffer_too_large_to_store_is_regenerated(finished):
@@ -143,6 +184,7 @@ def test_replay_weighs_the_kth_lead_by_one_over_k_and_replaces_at_the_horizon(fi
     weights, starts = [], []
     for step in range(6):
         weights.append(replay.losses(range(1), [np.random.default_rng([1, step])]).item())
+        replay.commit()
         starts += [trajectory.start for trajectory in replay.buffers.values()]
         assert not any(trajectory.state.requires_grad for trajectory in replay.buffers.values())
     assert weights == pytest.approx([1, 1 / 2, 1 / 3] * 2)

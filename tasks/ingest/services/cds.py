@@ -15,20 +15,20 @@ from cdsapi.api import get_url_key_verify
 from ecmwf.datastores.processing import ProcessingFailedError
 
 from baguan.storage.errors import BaguanError
-from baguan.storage.periods import parse_time, split_by_calendar, to_datetime
+from baguan.storage.periods import now, parse_time, split_by_calendar, to_datetime
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.services.downloading import DownloadingSource, JobFailed, QueueFull, TooLarge
-from baguan.tasks.ingest.services.offers import end_of_day_before, now
+from baguan.tasks.ingest.services.offers import end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Query, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Gone, as_transient, download
 from baguan.tasks.ingest.settings import AccountSettings
 from baguan.tasks.ingest.source import Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 _LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, *range(100, 250, 25), *range(250, 750, 50), *range(750, 1001, 25)}
 _SINGLE_LEVELS, _PRESSURE_LEVELS = "reanalysis-era5-single-levels", "reanalysis-era5-pressure-levels"
 _MOST_FIELDS = {_SINGLE_LEVELS: 120_000, _PRESSURE_LEVELS: 60_000}
-_DELAY_HOURS = 5 * 24
+_DELAY_HOURS, _FINAL_AFTER_HOURS = 5 * 24, 58 * 24
 _SITE = "https://cds.climate.copernicus.eu"
 _HOW_TO_GET_A_KEY = (
     f"Register at {_SITE}, copy the two lines from {_SITE}/how-to-api into ~/.cdsapirc, or set CDSAPI_URL and "
@@ -49,6 +49,13 @@ class CdsSource(DownloadingSource):
         # The first forecast, from which accumulations come, starts at 06 UTC.
         hours = channel.variable.accumulation_hours
         return parse_time("1940") + (6 + hours if hours else 0), end_of_day_before(now() - _DELAY_HOURS)
+
+    def may_be_final(self, time: int) -> bool:
+        return time < now() - _FINAL_AFTER_HOURS
+
+    def bytes_for_a_time(self, channel: Channel) -> float:
+        hours = min(max(1, channel.variable.accumulation_hours), self.run.step_hours)
+        return hours * super().bytes_for_a_time(channel)
 
     @cached_property
     def _credentials(self) -> tuple[str, str, bool]:

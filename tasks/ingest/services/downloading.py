@@ -10,6 +10,7 @@ from typing import ClassVar, TypeVar
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
+from baguan.storage.variables import Channel
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import scan_path
 from baguan.tasks.ingest.services.offers import OfferingSource
@@ -17,7 +18,7 @@ from baguan.tasks.ingest.services.orders import Order, OrderBook, Query, Request
 from baguan.tasks.ingest.services.transfer import LONGEST_PAUSE, Gone, retrying
 from baguan.tasks.ingest.settings import DownloadSettings
 from baguan.tasks.ingest.source import Deliveries, Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 Result = TypeVar("Result")
 _ATTEMPTS = 3
@@ -42,6 +43,17 @@ class DownloadingSource(OfferingSource):
 
     @abstractmethod
     def orders(self, lacking: Wanted) -> Iterable[Order]: ...
+
+    def transfer_bytes(self, wanted: Wanted) -> float:
+        return sum(len(times) * self.bytes_for_a_time(channel) for channel, times in wanted.items())
+
+    def bytes_for_a_time(self, channel: Channel) -> float:
+        """One field of the requested area, in GRIB's usual 16 bits."""
+        north, west, south, east = self.request_area()
+        return 2 * ((north - south) / self.native_step + 1) * ((east - west) / self.native_step + 1)
+
+    def scratch_bytes(self, wanted: Wanted) -> float:
+        return max((self.transfer_bytes(order.part_of(wanted)) for order in self.orders(wanted)), default=0)
 
     def too_large(self, query: Query) -> bool:
         return False
@@ -127,7 +139,9 @@ class _Queue:
                 [f for path in paths for f in scan_path(path, source.run.recogniser)], source.grid()
             )
             short = [c.name for c, times in part.items() if not all(inventory.derive(c, t) for t in times.tolist())]
-            if not short or attempt == _ATTEMPTS or self._unpublished.intersection(order.requests):
+            # A refresh expects to come too early for some fields, and the next one asks again.
+            last_attempt = attempt == _ATTEMPTS or source.run.refreshing
+            if not short or last_attempt or self._unpublished.intersection(order.requests):
                 break
             self.reporter.warn(f"{source.title} delivered too few fields of {', '.join(short[:5])}; asking again.")
             source.discard(order)

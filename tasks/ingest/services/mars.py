@@ -14,15 +14,15 @@ import numpy as np
 from ecmwfapi import api
 
 from baguan.storage.errors import BaguanError
-from baguan.storage.periods import parse_time, split_by_calendar, to_datetime
+from baguan.storage.periods import now, parse_time, split_by_calendar, to_datetime
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.services.downloading import DownloadingSource, JobFailed, QueueFull, TooLarge
-from baguan.tasks.ingest.services.offers import end_of_day_before, now
+from baguan.tasks.ingest.services.offers import end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Query, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Transient, download, retrying
 from baguan.tasks.ingest.settings import AccountSettings
 from baguan.tasks.ingest.source import Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 IFS_LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, 100, 150, 200, 250, *range(300, 901, 100), 850, 925, 950, 1000}
 # From which day the IFS's own grid was at least this fine, in degrees.
@@ -110,13 +110,14 @@ class MarsSource(DownloadingSource):
                 for part in self._within_limit(channels, times):
                     yield Order.of(channels, part, [self._query(channels, part)])
 
+    def bytes_for_a_time(self, channel: Channel) -> float:
+        return (2 if channel.variable.accumulation_hours == 1 else 1) * super().bytes_for_a_time(channel)
+
     def _within_limit(self, channels: list[Channel], times: np.ndarray) -> list[np.ndarray]:
         """Whole days, in as few equal parts as the limit on a request's size allows."""
-        north, west, south, east = self.request_area()
-        field_bytes = 2 * ((north - south) / self.native_step + 1) * ((east - west) / self.native_step + 1)
-        fields_a_day = 4 * len(channels) * (2 if channels[0].variable.accumulation_hours else 1)
+        bytes_a_day = 4 * sum(map(self.bytes_for_a_time, channels))
         days = list(split_by_calendar(times, "D").values())
-        count = math.ceil(len(days) / max(1, _MOST_BYTES // (field_bytes * fields_a_day)))
+        count = math.ceil(len(days) / max(1, _MOST_BYTES // bytes_a_day))
         return [np.concatenate([days[i] for i in part]) for part in np.array_split(np.arange(len(days)), count)]
 
     def _query(self, channels: list[Channel], times: np.ndarray) -> Query:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from baguan.storage.periods import parse_time, to_datetime
+from baguan.storage.periods import now, parse_time, to_datetime
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.services.downloading import DownloadingSource
 from baguan.tasks.ingest.services.mars import IFS_LEVELS, first_ifs_time, forecast_run
-from baguan.tasks.ingest.services.offers import end_of_day_before, now
+from baguan.tasks.ingest.services.offers import end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Request, grouped
 from baguan.tasks.ingest.services.transfer import download
 from baguan.tasks.ingest.settings import NcarSettings
@@ -40,6 +40,11 @@ class NcarSource(DownloadingSource):
             return None
         first = max(parse_time("2016") + channel.variable.accumulation_hours, first_ifs_time(self.grid().lat_step))
         return first, end_of_day_before(now())
+
+    def bytes_for_a_time(self, channel: Channel) -> float:
+        """Files are global, and hold every level."""
+        wanted_levels = sum(other.variable == channel.variable for other in self.run.wanted)
+        return 2 * 2560 * 5120 * (len(IFS_LEVELS) / wanted_levels if channel.level else 1)
 
     def orders(self, lacking: Wanted) -> Iterator[Order]:
         """A file holds one variable: on all levels at one time, or at the surface for one day."""

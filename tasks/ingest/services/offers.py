@@ -1,22 +1,18 @@
 """What a service offers, so that asking for more fails before anything is downloaded."""
 
-import datetime as dt
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
-from baguan.storage.periods import describe_times, format_time, to_hours
+from baguan.storage.periods import describe_times, format_time
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.geometry import archive_grid
 from baguan.tasks.ingest.source import Source, Wanted
-from baguan.tasks.jobs import Reporter
-
-
-def now() -> int:
-    return int(to_hours(dt.datetime.now(dt.UTC).replace(tzinfo=None)))
+from baguan.tasks.reporter import Reporter
 
 
 def end_of_day_before(time: int) -> int:
@@ -35,6 +31,9 @@ class OfferingSource(Source):
     @abstractmethod
     def dates(self, channel: Channel) -> tuple[int, int] | None:
         """The first and last time at which the channel can be had; None if it never can."""
+
+    def latest(self, channels: Sequence[Channel]) -> int | None:
+        return min((dates[1] for channel in channels if (dates := self.dates(channel))), default=None)
 
     def check_access(self, reporter: Reporter) -> None:
         """Raise if the service will not serve this user."""

@@ -12,15 +12,14 @@ import numpy as np
 import requests
 from ecmwf.opendata import Client
 
-from baguan.storage.periods import parse_time, to_datetime
+from baguan.storage.periods import now, parse_time, to_datetime
 from baguan.storage.variables import PAPER_LEVELS, Channel
 from baguan.tasks.ingest.services.downloading import DownloadingSource
-from baguan.tasks.ingest.services.offers import now
 from baguan.tasks.ingest.services.orders import Order, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Gone, Transient
 from baguan.tasks.ingest.settings import OpenDataSettings
 from baguan.tasks.ingest.source import Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 # Older files have geopotential only as the height `gh`, so that is used throughout.
 _PARAMETERS = {name: name for name in ("u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")} | {
@@ -62,6 +61,10 @@ class OpenDataSource(DownloadingSource):
             return None
         first = _TENTH_DEGREE_SINCE if self.native_step == 0.1 or variable.name == "lcc" else _QUARTER_DEGREE_SINCE
         return first + variable.accumulation_hours, now() - _DELAY_HOURS
+
+    def bytes_for_a_time(self, channel: Channel) -> float:
+        """Fields are global, and compressed to about 0.7 bytes a point."""
+        return 0.7 * 180 * 360 / self.native_step**2
 
     def check_access(self, reporter: Reporter) -> None:
         reporter.info("ECMWF's open data is licensed under CC BY 4.0: credit ECMWF in what you publish.")

@@ -9,7 +9,7 @@ import requests
 
 from baguan.storage.errors import BaguanError
 from baguan.tasks.ingest.settings import DownloadSettings
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 Result = TypeVar("Result")
 

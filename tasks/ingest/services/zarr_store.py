@@ -25,7 +25,7 @@ from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.services.transfer import Transient, retrying
 from baguan.tasks.ingest.settings import ZarrSettings
 from baguan.tasks.ingest.source import Deliveries, Wanted
-from baguan.tasks.jobs import Reporter
+from baguan.tasks.reporter import Reporter
 
 _BATCH_BYTES = 500e6
 _PUBLIC_GOOGLE_STORAGE = "https://storage.googleapis.com/"
@@ -142,6 +142,22 @@ class ZarrSource(OfferingSource):
             else:
                 offered = True
         return (first, last) if offered else None
+
+    def may_be_final(self, time: int) -> bool:
+        return time <= (self._stated_end("valid_time_stop") or time)
+
+    def transfer_bytes(self, wanted: Wanted) -> float:
+        """As if a chunk held all levels and the whole globe at one time, and were compressed to half."""
+        if "://" not in self.settings.url:
+            return 0
+        fields: dict[str, int] = {}
+        for channel, times in wanted.items():
+            for name in self._names[channel.variable.parameter]:
+                fields[name] = max(fields.get(name, 0), len(times) * max(1, channel.variable.accumulation_hours))
+        arrays = self._dataset
+        return sum(
+            n * arrays[name].nbytes / arrays[name].sizes.get(self._clock[0], 1) / 2 for name, n in fields.items()
+        )
 
     def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         """All levels of a variable are read together, since a chunk often holds them all."""

@@ -1,0 +1,114 @@
+"""The flows that deployments start. Their docstrings are the forms that the UI shows.
+
+A worker imports this module just to look at a flow, so each imports what it needs when it runs.
+"""
+
+import datetime as dt
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prefect import Flow, flow, get_run_logger
+from prefect.runtime import flow_run
+
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage, stages_until
+
+if TYPE_CHECKING:
+    from baguan.flows.run import PipelineRun
+
+
+class _Log(Reporter):
+    def info(self, message: str) -> None:
+        get_run_logger().info(message)
+
+    def warn(self, message: str) -> None:
+        get_run_logger().warning(message)
+
+
+def _run_name() -> str:
+    what = str(flow_run.flow_name).removeprefix("baguan-")
+    return f"{Path(flow_run.parameters['config']).stem} {what} {dt.datetime.now(dt.UTC):%Y-%m-%d %H:%M}"
+
+
+def _opened(config: str, changes: list[str] | None) -> "PipelineRun":
+    from baguan.flows.loading import load_config
+    from baguan.flows.pipeline import Pipeline
+    from baguan.flows.run import PipelineRun
+    from baguan.flows.terminal import Terminal
+
+    return PipelineRun(Pipeline(load_config(config, changes or ())), Terminal())
+
+
+def _run_stages(config: str, changes: list[str] | None, stages: list[Stage]) -> None:
+    from baguan.flows.plan import preflight
+
+    run = _opened(config, changes)
+    preflight(run.pipeline, stages, _Log())
+    run.stages(stages)
+
+
+@flow(name="baguan-pipeline", flow_run_name=_run_name, persist_result=False)
+def pipeline(config: str, until: Stage = Stage.REPORT, changes: list[str] | None = None) -> None:
+    """From raw analyses to a trained forecaster and its report. What is done is kept.
+
+    Args:
+        config: The YAML file's path on the worker, or a preset's name.
+        until: The last stage to run.
+        changes: Settings to change, each such as superres.steps=100.
+    """
+    _run_stages(config, changes, stages_until(until))
+
+
+def _stage_flow(stage: Stage) -> Flow[..., Any]:
+    def one_stage(config: str, changes: list[str] | None = None) -> None:
+        """One stage.
+
+        Args:
+            config: The YAML file's path on the worker, or a preset's name.
+            changes: Settings to change, each such as superres.steps=100.
+        """
+        _run_stages(config, changes, [stage])
+
+    one_stage.__name__ = one_stage.__qualname__ = stage.value
+    description = f"The {stage} stage alone. The stages that it follows must be done."
+    return flow(name=f"baguan-{stage}", description=description, flow_run_name=_run_name, persist_result=False)(
+        one_stage
+    )
+
+
+ingest, statistics, superres, synthesis, pretrain, finetune, rollout, evaluate, report = map(_stage_flow, Stage)
+
+
+@flow(name="baguan-refresh", flow_run_name=_run_name, persist_result=False)
+def refresh(config: str, changes: list[str] | None = None) -> None:
+    """Bring the archives up to what their sources have published. It retrains nothing.
+
+    Args:
+        config: The YAML file's path on the worker, or a preset's name.
+        changes: Settings to change, each such as refresh.since=2026-01.
+    """
+    _opened(config, changes).refresh()
+
+
+@flow(name="baguan-forecast", flow_run_name=_run_name, persist_result=False)
+def forecast(
+    config: str,
+    init: dt.datetime | None = None,
+    lead_hours: int = 72,
+    out: str | None = None,
+    changes: list[str] | None = None,
+) -> None:
+    """One forecast from the fine analysis, with the config's finished model.
+
+    Args:
+        config: The YAML file's path on the worker, or a preset's name.
+        init: The start, in UTC unless it says otherwise. By default the newest analysis in the archive.
+        lead_hours: How far ahead, a multiple of 6.
+        out: The absolute path of a .nc file or .zarr folder. By default a file in `forecasts` under the root.
+        changes: Settings to change, each such as superres.steps=100.
+    """
+    from baguan.flows.forecast import deliver_forecast
+
+    start = init and (init.astimezone(dt.UTC) if init.tzinfo else init).replace(tzinfo=None).isoformat()
+    where = deliver_forecast(_opened(config, changes).pipeline, start or "latest", f"{lead_hours}h", out, _Log())
+    get_run_logger().info(f"The forecast is at {where}.")

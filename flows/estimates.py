@@ -1,0 +1,173 @@
+"""What a configuration will cost, from its grids, periods and network sizes alone."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from baguan.flows.pipeline import Pipeline
+from baguan.tasks.forecast.model_files import build_forecaster
+from baguan.tasks.ingest.source import Wanted
+from baguan.tasks.jobs import Job
+from baguan.tasks.stages import Stage
+from baguan.tasks.superres.coarse import aligned_axes
+from baguan.tasks.superres.stage import SuperresJob
+
+# ERA5's fields keep 0.5 to 0.65 of their size under the archives' codec.
+_COMPRESSION = 0.58
+_LEDGER_BYTES = 65
+_TENSORBOARD_BYTES_A_STEP = 100
+_CLIMATOLOGY_FIELDS = 28
+# What BaguanHR's authors sustained on an A800: 364.7 TFLOPs in 4.8 s.
+_FLOPS_A_SECOND = 76e12
+# For each token, channel and block, what autograd keeps of a Swin block in float32.
+_ACTIVATION_BYTES = 88
+_PROCESS_BYTES = 1e9
+
+
+@dataclass
+class Cost:
+    """Of one job, or of several. `checkpoints` exist only while it runs."""
+
+    transfer: float = 0
+    kept: float = 0
+    checkpoints: float = 0
+    host_memory: float = 0
+    gpu_memory: float = 0
+    flops: float = 0
+
+
+@dataclass(frozen=True)
+class _Network:
+    parameters: float
+    # Of one sample.
+    flops: float
+    activation_bytes: float
+
+    def training(self, steps: int, batch: int, at_once: int | None, constants: float, data: float) -> Cost:
+        """Weights, gradients and two moments take 16 bytes a parameter; a backward pass, twice a forward one."""
+        return Cost(
+            kept=4 * self.parameters + constants + _TENSORBOARD_BYTES_A_STEP * steps,
+            checkpoints=3 * (16 * self.parameters + constants),
+            host_memory=data + 2 * 16 * self.parameters,
+            gpu_memory=16 * self.parameters + min(at_once or batch, batch) * self.activation_bytes,
+            flops=3 * self.flops * steps * batch,
+        )
+
+
+class Estimates:
+    def __init__(self, pipeline: Pipeline, trains: bool = True) -> None:
+        self.pipeline, self.config, self.runtime = pipeline, pipeline.config, pipeline.config.runtime
+        self.costs: dict[Job, Cost] = {}
+        self.scratch = 0.0
+        self._ingests()
+        if trains and not pipeline.obstacle(Stage.ROLLOUT):
+            self.points = math.prod(pipeline.experiment.grid.shape)
+            self.state_bytes = 4 * self.points * len(pipeline.channels)
+            self._superres()
+            self._forecasters()
+
+    def _times(self, *periods: str) -> int:
+        return sum(len(getattr(self.pipeline.periods, name).times(self.config.step_hours)) for name in periods)
+
+    def _held(self, *periods: str) -> float:
+        return min(self.runtime.memory_gb * 1e9, self._times(*periods) * self.state_bytes)
+
+    @staticmethod
+    def _archived(wanted: Wanted | int, points: int) -> float:
+        fields = wanted if isinstance(wanted, int) else sum(map(len, wanted.values()))
+        return fields * (4 * points * _COMPRESSION + _LEDGER_BYTES)
+
+    def _ingests(self) -> None:
+        for ingest in self.pipeline.ingests.values():
+            source, points = ingest.source, math.prod(ingest.archive.grid.shape)
+            for job in ingest.jobs:
+                transfer = source.transfer_bytes(job.lacking) if job.lacking else 0
+                self.costs[job] = Cost(transfer, self._archived(job.wanted, points))
+            largest = max(ingest.jobs, key=lambda job: self.costs[job].transfer)
+            at_once = source.scratch_bytes(largest.lacking) if largest.lacking else 0
+            if at_once and source.settings.keep_raw:
+                self.scratch += sum(self.costs[job].transfer for job in ingest.jobs)
+            self.scratch = max(self.scratch, at_once)
+
+    def _swin2sr(self, job: SuperresJob) -> tuple[_Network, int]:
+        """The network on one tile, and how many tiles cover the grid."""
+        experiment, settings, network = job.experiment, job.settings, job.settings.network
+        assert experiment.coarse is not None
+        rows, cols = aligned_axes(experiment.coarse.archive.grid, experiment.grid, settings.tile)
+        width, blocks, tokens = network.width, sum(network.depths), rows.tile * cols.tile
+        stems = 2 * len(experiment.channels) * (rows.coarse_stride + 4) ** 2
+        stems += (
+            len(experiment.statics) + network.learned_channels + network.detail_channels
+        ) * rows.fine_stride**2
+        weights = width * (stems + width * (8 * blocks + 9 * len(network.depths)))
+        flops = tokens * (2 * weights + 4 * blocks * network.window**2 * width)
+        parameters = weights + network.learned_channels * self.points
+        tiles = math.prod(len(axis.covering_starts(settings.overlap)) for axis in (rows, cols))
+        return _Network(parameters, flops, tokens * width * blocks * _ACTIVATION_BYTES), tiles
+
+    def _superres(self) -> None:
+        pipeline, constants = self.pipeline, self.points * (1 + 4 * len(self.config.static_channels()))
+        for statistics in pipeline.statistics.jobs:
+            size = 4 * self.points * _CLIMATOLOGY_FIELDS
+            self.costs[statistics] = Cost(kept=size, host_memory=8 * size)
+        flops_a_state = models = 0.0
+        for job in pipeline.superres:
+            (network, tiles), settings = self._swin2sr(job), job.settings
+            data = self._held("superres", "validation")
+            self.costs[job] = network.training(
+                settings.steps, settings.batch, self.runtime.micro_batch, constants, data
+            )
+            flops_a_state += network.flops * tiles
+            models += 4 * network.parameters + constants
+        for part in pipeline.jobs(Stage.SYNTHESIS):
+            times = len(part.times)  # type: ignore[attr-defined]
+            kept = self._archived(times * len(pipeline.channels), self.points)
+            self.costs[part] = Cost(kept=kept, gpu_memory=models, flops=flops_a_state * times)
+        for scored in self._scored("superres"):
+            self.costs[scored] = Cost(gpu_memory=models, flops=flops_a_state * self._starts())
+
+    def _starts(self) -> int:
+        return self._times(self.config.evaluate.period) * self.config.step_hours // 12
+
+    def _scored(self, *names: str) -> list[Job]:
+        reachable = not self.pipeline.obstacle(Stage.EVALUATE)
+        return [job for job in self.pipeline.scorecard.scored if job.subject in names] if reachable else []
+
+    def _forecasters(self) -> None:
+        pipeline, settings = self.pipeline, self.config.forecaster
+        statics, shape = len(self.config.static_channels()), settings.network
+        with torch.device("meta"):
+            model = build_forecaster(shape, pipeline.channels, statics, pipeline.experiment.grid).network
+        tokens, parameters = math.prod(model.shape.tokens), sum(p.numel() for p in model.parameters())
+        window = min(tokens, math.prod(shape.window))
+        network = _Network(
+            parameters,
+            tokens * (2 * (parameters - model.positions.numel()) + 4 * shape.depth * window * shape.width),
+            tokens * shape.width * shape.depth * _ACTIVATION_BYTES + 8 * self.state_bytes,
+        )
+        constants = self.points * (len(pipeline.channels) + 4 * statics)
+        for stage, job in pipeline.forecasters.items():
+            batch, at_once = job.optimisation.batch, self.runtime.micro_batch
+            data = self._held("train", "validation", *(["synthetic"] if job.synthesis else []))
+            data += 2 * min(at_once or batch, batch) * self.state_bytes
+            data += batch * settings.rollout.buffer * self.state_bytes * (stage == Stage.ROLLOUT)
+            self.costs[job] = network.training(job.optimisation.steps, batch, at_once, constants, data)
+        leads = self.config.evaluate.max_lead_hours // 6
+        host = self._held(self.config.evaluate.period) + (_CLIMATOLOGY_FIELDS + 6) * self.state_bytes
+        for scored in self._scored("pretrain", "finetune", "forecaster"):
+            self.costs[scored] = Cost(host_memory=host, flops=network.flops * leads * self._starts())
+
+    def summary(self, unfinished: list[Job]) -> dict[str, Any]:
+        """What is kept counts every job; the rest, only these."""
+        todo = [self.costs[job] for job in unfinished if job in self.costs]
+        checkpoints = max((cost.checkpoints for cost in todo), default=0)
+        return {
+            "transfer_bytes": round(sum(cost.transfer for cost in todo)),
+            "disk_bytes": {"root": round(sum(c.kept for c in self.costs.values())), "scratch": round(self.scratch)},
+            "root_bytes_to_write": round(sum(cost.kept for cost in todo) + checkpoints),
+            "host_memory_bytes": round(_PROCESS_BYTES + max((cost.host_memory for cost in todo), default=0)),
+            "gpu_memory_bytes": round(max((cost.gpu_memory for cost in todo), default=0)),
+            "gpu_hours": round(sum(cost.flops for cost in todo) / _FLOPS_A_SECOND / 3600, 4),
+        }

@@ -1,0 +1,26 @@
+"""Which failures are the user's to mend, and so end in one message without a traceback."""
+
+import errno
+import sys
+
+from baguan.storage.errors import BaguanError
+
+
+def message_for(error: BaseException) -> str | None:
+    """None for what can only be a fault in Baguan."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = f" for {error.filename}" if error.filename else ""
+        return (
+            f"There is no room on the disk{where} ({error.strerror}). Make room, perhaps with `baguan clean`; "
+            "the same command then continues."
+        )
+    if isinstance(error, BaguanError | OSError):
+        return str(error)
+    # These libraries are slow to import, and an error can only come from one that is loaded.
+    if (s3 := sys.modules.get("botocore.exceptions")) and isinstance(error, s3.BotoCoreError):
+        return f"The S3 server failed ({error}). The same command continues once it is back."
+    if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
+        return "The GPU is out of memory. Lower `runtime.micro_batch`; the same command then continues."
+    if (http := sys.modules.get("httpx")) and isinstance(error, http.TransportError):
+        return f"The Prefect server stopped answering ({error}). The same command continues once it is back."
+    return None

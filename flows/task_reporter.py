@@ -1,0 +1,65 @@
+"""Where a Prefect task's progress goes: the terminal, the task's log and the UI."""
+
+import datetime as dt
+import time
+from collections.abc import Callable
+from uuid import UUID
+
+from prefect import get_run_logger
+from prefect.runtime import flow_run, task_run
+
+from baguan.flows import summaries
+from baguan.flows.board import Board, Notice
+from baguan.flows.terminal import Terminal
+from baguan.tasks.jobs import Job
+from baguan.tasks.reporter import Reporter
+
+_SECONDS_BEFORE_A_BAR = 2
+
+
+class TaskReporter(Reporter):
+    def __init__(self, job: Job, terminal: Terminal, board: Board, overall: Callable[[str, float], None]) -> None:
+        self.job, self.terminal, self.board, self.overall = job, terminal, board, overall
+        self.logger, self.flow_run, self.task_run = get_run_logger(), UUID(flow_run.id), UUID(task_run.id)
+        # The rate is measured from the first report, since a resumed task starts part way.
+        self._first: tuple[float, int] | None = None
+        self._has_bar = False
+
+    def progress(self, done: int, total: int, note: str = "") -> None:
+        self.terminal.progress(done, total, note)
+        self._first = started, done_before = self._first or (time.monotonic(), done)
+        if (seconds := time.monotonic() - started) < _SECONDS_BEFORE_A_BAR or done <= done_before:
+            return
+        left = dt.timedelta(seconds=round(seconds * (total - done) / (done - done_before)))
+        end = dt.datetime.now(dt.UTC) + left
+        remark = f" ({note})" if note else ""
+        text = f"{self.job.name}, {done} of {total}{remark}. {left} left, ETA {end:%d %b %H:%M} UTC."
+        self._bar(100 * done / total, text)
+        self.overall(f"Now: {text}", done / total)
+
+    def finished(self) -> None:
+        if self._has_bar:
+            self._bar(100, f"{self.job.name}: finished.")
+
+    def _bar(self, percent: float, text: str) -> None:
+        self._has_bar, title, text = True, f"{self.job.stage} progress", summaries.literal(text)
+        self.board.post(Notice(title, "progress", lambda: round(percent, 1), text, self.flow_run, self.task_run))
+
+    def curve(self, rows: list[list[float]]) -> None:
+        name = self.job.name
+        # The three forecaster stages go on the pipeline's page; dozens of variables would crowd it.
+        page = self.board.flow_run if name == self.job.stage else self.flow_run
+        description = f"Losses of {summaries.literal(name)}"
+        self.board.post(
+            Notice(
+                f"{name} loss", "markdown", lambda: summaries.curve(name, rows), description, page, self.task_run
+            )
+        )
+
+    def info(self, message: str) -> None:
+        self.terminal.info(message)
+        self.logger.info(message)
+
+    def warn(self, message: str) -> None:
+        self.terminal.warn(message)
+        self.logger.warning(message)

@@ -1,0 +1,113 @@
+"""Refreshing an archive: new times, holes, and final ERA5 in place of provisional ERA5T."""
+
+from functools import cached_property
+
+import numpy as np
+
+from baguan.storage.periods import describe_times, split_by_calendar
+from baguan.storage.usage import being_read
+from baguan.storage.variables import Channel
+from baguan.tasks.ingest.source import Wanted
+from baguan.tasks.ingest.stage import Ingest, IngestJob
+from baguan.tasks.reporter import Reporter
+
+
+class Refresh(Ingest):
+    def job(self, label: str, wanted: Wanted) -> IngestJob:
+        return RefreshJob(self, label, wanted)
+
+
+class RefreshJob(IngestJob):
+    """What a source has not published is no error, and is asked for again by the next refresh."""
+
+    def __init__(self, ingest: Ingest, label: str, wanted: Wanted) -> None:
+        super().__init__(ingest, label, wanted)
+        self.name = f"refresh {ingest.role} {label}"
+        self._holes: set[int] = set()
+
+    def _in_use(self) -> np.ndarray:
+        return being_read(self.ingest.root, self.ingest.archive).times(self.ingest.step_hours)
+
+    @cached_property
+    def _absent(self) -> Wanted:
+        stored = {channel: list(self.ingest.archive.stored(channel, t)) for channel, t in self.wanted.items()}
+        return {channel: np.setdiff1d(times, stored[channel]) for channel, times in self.wanted.items()}
+
+    def _superseded(self) -> Wanted:
+        """Stored fields of which the source has, or by now may have, a better version."""
+        source, superseded = self.ingest.source, {}
+        for channel, wanted in self.wanted.items():
+            stored = self.ingest.archive.stored(channel, wanted)
+            ripe = [
+                time for time, entry in stored.items() if entry.origin.provisional and source.may_be_final(time)
+            ]
+            if times := {*ripe, *source.outdated(channel, stored)}:
+                superseded[channel] = np.array(sorted(times))
+        return superseded
+
+    @cached_property
+    def lacking(self) -> Wanted:
+        superseded = self._superseded()
+        both = {c: np.union1d(times, superseded.get(c, times)) for c, times in self._absent.items()}
+        return {channel: times for channel, times in both.items() if len(times)}
+
+    def _look_again(self) -> None:
+        self.__dict__.pop("_absent", None)
+        super()._look_again()
+
+    def _fill(self, reporter: Reporter) -> bool:
+        step = self.ingest.step_hours
+        before = self._entries()
+        self._fetch(self._absent, reporter)
+        # What has only just arrived need not be asked for again.
+        superseded = {c: np.setdiff1d(times, self._absent[c]) for c, times in self._superseded().items()}
+        for month in split_by_calendar(
+            np.unique([t for times in superseded.values() for t in times]), "M"
+        ).values():
+            self._replace(_within(superseded, month), reporter)
+        after = self._entries()
+        added = sorted({time for channel, time in after.keys() - before.keys() if not channel.variable.static})
+        replaced = sorted(
+            {time for (channel, time), entry in before.items() if after.get((channel, time)) != entry}
+        )
+        for verb, times in (("Added", added), ("Replaced", replaced)):
+            if times:
+                reporter.info(f"{verb} {describe_times(times, step)}.")
+        if self._holes:
+            reporter.warn(
+                f"The {self.ingest.role} source lacks fields at {describe_times(sorted(self._holes), step)}; "
+                "the next refresh asks again."
+            )
+        return after != before
+
+    def _entries(self) -> dict[tuple[Channel, int], object]:
+        stored = {channel: self.ingest.archive.stored(channel, times) for channel, times in self.wanted.items()}
+        return {(channel, time): entry for channel, entries in stored.items() for time, entry in entries.items()}
+
+    def _replace(self, month: Wanted, reporter: Reporter) -> None:
+        in_use, source = self._in_use(), self.ingest.source
+        if len(held := np.intersect1d(np.concatenate(list(month.values())), in_use)):
+            when = describe_times(held, self.ingest.step_hours)
+            reporter.info(f"A running pipeline reads {when}; a later refresh replaces them.")
+        if not (month := _within(month, np.setdiff1d(np.concatenate(list(month.values())), held))):
+            return
+        channel, times = next(iter(month.items()))
+        if source.may_be_final(last := int(times[-1])):
+            # ERA5 becomes final a month at a time, so one field tells whether the rest is worth fetching.
+            self._fetch({channel: times[-1:]}, reporter)
+            if (entry := self.ingest.archive.entry(channel, last)) is None or entry.origin.provisional:
+                return
+            month[channel] = times[:-1]
+        self._fetch(month, reporter)
+
+    def _fetch(self, wanted: Wanted, reporter: Reporter) -> None:
+        if wanted := {channel: times for channel, times in wanted.items() if len(times)}:
+            self._store_deliveries(wanted, reporter)
+
+    def _accept_gaps(self, channel: Channel, tokens: dict[int, str]) -> None:
+        self._holes.update(tokens)
+
+
+def _within(wanted: Wanted, times: np.ndarray) -> Wanted:
+    shared = {channel: np.intersect1d(own, times) for channel, own in wanted.items()}
+    return {channel: own for channel, own in shared.items() if len(own)}

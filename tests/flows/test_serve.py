@@ -1,0 +1,207 @@
+"""A real server and worker on loopback, used as an operator uses them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import xarray as xr
+from tiny import FINE, Project, baguan, command, simulated_dataset, wait_for
+
+from baguan.tasks.stages import Stage
+
+ENDLESS = ["forecaster.rollout.steps=99999", "runtime.checkpoint_seconds=9999"]
+
+
+class Served:
+    def __init__(self, folder):
+        self.project = Project.create(folder)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}/api"
+        self.home = {"PREFECT_HOME": str(folder / "prefect")}
+        self.environment = os.environ | self.home | {"PREFECT_API_URL": self.url}
+
+    @contextlib.contextmanager
+    def serving(self, *changes):
+        log = self.project.folder / f"serve-{len(list(self.project.folder.glob('*.log')))}.log"
+        arguments = command("serve", self.project.config, "--port", self.port, *(f"--set={c}" for c in changes))
+        with log.open("w") as file:
+            process = subprocess.Popen(arguments, env=os.environ | self.home, stdout=file, stderr=file)
+        try:
+            wait_for(lambda: "Serving tiny" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            assert process.wait(90) == 0, log.read_text()
+
+    def post(self, path, body=None):
+        client = httpx.Client(transport=httpx.HTTPTransport(retries=2), timeout=30)
+        answer = wait_for(
+            lambda: (found := client.post(f"{self.url}/{path}", json=body or {})).status_code != 503 and found
+        )
+        return answer.raise_for_status().json()
+
+    def prefect(self, *arguments):
+        return subprocess.run(
+            [sys.executable, "-m", "prefect", *arguments], env=self.environment, capture_output=True, text=True
+        )
+
+    def runs(self, **conditions):
+        return self.post("flow_runs/filter", {"flow_runs": conditions, "sort": "START_TIME_DESC"})
+
+    def start(self, flow, **parameters):
+        (deployment,) = self.post("deployments/filter", {"flows": {"name": {"any_": [f"baguan-{flow}"]}}})
+        return self.post(f"deployments/{deployment['id']}/create_flow_run", {"parameters": parameters})["id"]
+
+    def state(self, run):
+        return self.runs(id={"any_": [run]})[0]["state"]
+
+    def ending(self, run):
+        ended = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        return wait_for(lambda: (state := self.state(run))["type"] in ended and state)
+
+    def artifacts(self, key):
+        return self.post("artifacts/filter", {"artifacts": {"key": {"any_": [key]}}, "sort": "CREATED_DESC"})
+
+    def training(self):
+        """Starts an endless rollout, and returns the ids of its run and of its stage once it is under way."""
+        known = len(self.artifacts("tiny-rollout-progress"))
+        run = self.start("pipeline", changes=ENDLESS)
+        bars = wait_for(lambda: len(bars := self.artifacts("tiny-rollout-progress")) > known and bars)
+        assert "ETA" in bars[0]["description"]
+        return run, bars[0]["flow_run_id"]
+
+    @property
+    def checkpoint(self):
+        return self.project.pipeline(*ENDLESS).forecasters[Stage.ROLLOUT].checkpoints.step() or 0
+
+    @property
+    def run_processes(self):
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return [child for child in children if child.status() != "zombie" and "prefect.engine" in child.cmdline()]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    served = Served(tmp_path_factory.mktemp("served"))
+    with served.serving("refresh.schedule=null") as served.process:
+        yield served
+
+
+def test_the_pipeline_runs_as_a_deployment_and_shows_itself(served):
+    started = served.prefect("deployment", "run", "baguan-pipeline/tiny", "--watch", "--watch-interval", "1")
+    assert started.returncode == 0, started.stdout + started.stderr
+    assert served.project.run() == []
+    assert served.runs(name={"like_": "tiny pipeline 20"})[0]["state_type"] == "COMPLETED"
+    shown = {
+        name: served.artifacts(f"tiny-{name}")[0]["data"]
+        for name in ("coverage", "superres", "scorecard", "rollout-loss", "progress")
+    }
+    assert "2024-01-01T00/2024-01-19T18" in shown["coverage"] and shown["superres"].count("| done |") == 4
+    assert (
+        all("data:image/png" in shown[name] for name in ("scorecard", "rollout-loss")) and shown["progress"] == 100
+    )
+
+
+def test_the_forecast_deployment_starts_from_the_newest_analysis(served):
+    assert served.ending(served.start("forecast", lead_hours=12))["type"] == "COMPLETED"
+    forecast = xr.load_dataset(served.project.folder / "work/forecasts/tiny-2024-01-19T18-12h.nc")
+    assert [str(time)[:13] for time in forecast.time.values] == ["2024-01-20T00", "2024-01-20T06"]
+
+
+def test_a_stage_alone_names_what_it_follows(served):
+    state = served.ending(served.start("finetune", changes=["seed=5"]))
+    assert state["type"] == "FAILED" and "`pretrain` has not finished" in state["message"]
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["pipeline", "stage"])
+def test_cancelling_checkpoints_and_leaves_no_process(served, which):
+    before, runs = served.checkpoint, served.training()
+    served.post(f"flow_runs/{runs[which]}/set_state", {"state": {"type": "CANCELLING"}})
+    assert [served.ending(run)["type"] for run in runs] == ["CANCELLED"] * 2
+    wait_for(lambda: not served.run_processes)
+    assert served.checkpoint > before
+
+
+def test_a_killed_run_shows_as_crashed_with_its_stage_and_task(served):
+    runs = served.training()
+    for process in served.run_processes:
+        process.kill()
+    assert [served.ending(run)["type"] for run in runs] == ["CRASHED"] * 2
+    tasks = {"flow_runs": {"id": {"any_": [runs[1]]}}}
+    wait_for(lambda: [task["state_type"] for task in served.post("task_runs/filter", tasks)] == ["CRASHED"])
+
+
+def test_other_sites_cannot_call_the_api(served):
+    def status(**headers):
+        return httpx.post(f"{served.url}/flows/filter", headers=headers).status_code
+
+    assert status(origin=served.url.removesuffix("/api")) == 200
+    assert status(origin="https://example.org") == status(origin="null") == status(host="example.org") == 403
+    assert status(origin="http://127.0.0.1:1") == 403
+    processes = [psutil.Process(served.process.pid), *psutil.Process(served.process.pid).children(recursive=True)]
+    assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_beyond_loopback_needs_a_password(served):
+    result = baguan("serve", served.project.config, "--host", "0.0.0.0", "--port", served.port)
+    assert result.returncode == 1 and "PREFECT_SERVER_API_AUTH_STRING" in result.stderr
+
+
+def test_serving_again_changes_nothing(served):
+    def everything():
+        listed = {kind: served.post(f"{kind}/filter") for kind in ("deployments", "automations", "work_queues")}
+        return {kind: {(one["id"], one.get("version")) for one in found} for kind, found in listed.items()}
+
+    before = everything()
+    with served.serving("refresh.schedule=null"):
+        assert everything() == before and len(before["deployments"]) == 12 and len(before["automations"]) == 1
+
+
+def test_a_schedule_fires_a_refresh_that_appends_exactly_the_new_times(served):
+    def times():
+        fine = served.project.pipeline().ingests["fine"]
+        return [set(fine.archive.ledger(channel)) for channel in served.project.pipeline().channels]
+
+    before, new = times(), simulated_dataset(FINE, ["2024-01-20"])
+    new.to_netcdf(served.project.folder / "fine/new.nc")
+    with served.serving("refresh.schedule=* * * * * */20"):
+        done = {"name": {"like_": "tiny refresh"}, "state": {"type": {"any_": ["COMPLETED"]}}}
+        assert wait_for(lambda: served.runs(**done))[0]["auto_scheduled"]
+        (deployment,) = served.post("deployments/filter", {"flows": {"name": {"any_": ["baguan-refresh"]}}})
+        served.post(f"deployments/{deployment['id']}/pause_deployment")
+    assert times() == [old | set(new.time.values.astype("M8[h]").astype(int)) for old in before]
+
+
+def test_prefect_deploy_makes_the_same_deployments_on_a_teams_server(served):
+    served.environment["BAGUAN_CONFIG"] = "/absent/team.yaml"
+    listed = Path(str(resources.files("baguan.deployments") / "prefect.yaml"))
+    result = served.prefect("--no-prompt", "deploy", "--all", "--prefect-file", str(listed))
+    assert result.returncode == 0, result.stdout + result.stderr
+    made = served.post("deployments/filter", {"deployments": {"name": {"any_": ["default"]}}})
+    queues = {one["entrypoint"].rpartition(".")[2]: one["work_queue_name"] for one in made}
+    assert len(made) == 12 and (queues["ingest"], queues["refresh"], queues["rollout"]) == ("download",) * 2 + (
+        "train",
+    )
+    for one in made:
+        assert one["parameters"]["config"] == "/absent/team.yaml" and not one["pull_steps"]
+        assert all(field["description"] for field in one["parameter_openapi_schema"]["properties"].values())
+        httpx.delete(f"{served.url}/deployments/{one['id']}")
+
+
+def test_ctrl_c_checkpoints_and_stops_everything(served):
+    before = served.checkpoint
+    served.training()
+    everyone = psutil.Process(served.process.pid).children(recursive=True)
+    served.process.send_signal(signal.SIGINT)
+    assert served.process.wait(90) == 0 and served.checkpoint > before
+    assert not [process for process in everyone if process.is_running() and process.status() != "zombie"]
