@@ -95,8 +95,9 @@ def _change(assignment: str) -> dict[str, Any]:
     if not equals or not key.strip():
         raise BaguanError(f"`--set {assignment}` must have the form KEY=VALUE, such as superres.steps=100.")
     key = key.strip().lower()
-    # A path is taken as it is, whatever YAML would make of its characters.
-    change: Any = text if key in ("root", "scratch", "name") else _parse(text, f"`--set {assignment}`")
+    # A path or a cron expression is taken as it is, whatever YAML would make of its characters.
+    literal = key in ("root", "scratch", "name") or (key == "refresh.schedule" and text.startswith("*"))
+    change: Any = text if literal else _parse(text, f"`--set {assignment}`")
     for part in reversed(key.split(".")):
         change = {part: change}
     return _normalised(change, Path.cwd())

@@ -1,39 +1,56 @@
-"""Keeping Ctrl-C and SIGTERM out of the moments at which a job's state is half changed."""
+"""Letting Ctrl-C, SIGTERM and cancellation stop a job only where its state is whole.
+
+Signal handlers raise in the main thread at any instruction, and they belong to the orchestrator, which
+checks that they are still its own. So the work runs on another thread, and is asked to stop.
+"""
 
 import contextlib
-import signal
+import contextvars
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+Result = TypeVar("Result")
+_asked: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("asked to stop")
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A signal that arrives inside takes its usual course at the end."""
-    if threading.current_thread() is not threading.main_thread():  # Only that thread gets signals.
-        yield
-        return
-    arrived: list[int] = []
-
-    def deliver() -> None:
-        if arrived:
-            signal.raise_signal(arrived[0])
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(deliver)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.getsignal(number))
-            signal.signal(number, lambda received, _: arrived.append(received))
-        yield
+class Stopped(BaseException):
+    pass
 
 
-@contextlib.contextmanager
-def on_interruption(save: Callable[[], None]) -> Iterator[None]:
-    """Calls `save` if a signal or a cancellation, rather than an error, ends the block."""
-    try:
-        yield
-    except Exception:
-        raise
-    except BaseException:
-        with uninterrupted():
+def stop_requested() -> bool:
+    return (asked := _asked.get(None)) is not None and asked.is_set()
+
+
+def stop_point() -> None:
+    """Call it often, wherever the state can be saved."""
+    if stop_requested():
+        raise Stopped
+
+
+def stoppable(work: Callable[[], Result], save: Callable[[], None]) -> Result:
+    """If this call is interrupted, `work` ends at its next stop point and `save` is called."""
+    asked = threading.Event()
+
+    def guarded() -> Result:
+        _asked.set(asked)
+        try:
+            return work()
+        except (Stopped, KeyboardInterrupt):
             save()
-        raise
+            raise
+
+    with ThreadPoolExecutor(1) as executor:
+        future = executor.submit(contextvars.copy_context().run, guarded)
+        try:
+            # Another thread may be the one to get the signal, and its handler waits for this one to wake.
+            while not future.done():
+                wait([future], timeout=0.2)
+        except BaseException:
+            asked.set()
+            while not future.done():
+                with contextlib.suppress(BaseException):  # A second signal must not spoil the checkpoint.
+                    wait([future])
+            raise
+        return future.result()

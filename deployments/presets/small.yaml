@@ -29,7 +29,7 @@ superres:
 forecaster:
   network:
     patch: auto
-    max_tokens: 128
+    max_tokens: 100
     width: 96
     depth: 4
     heads: 4
@@ -58,7 +58,7 @@ forecaster:
     keep: best
   finetune:
     <<: *single_step
-    steps: 2400
+    steps: 2000
     learning_rate: 4.0e-3
   rollout:
     <<: *single_step

@@ -8,6 +8,7 @@ from torch import Tensor
 from baguan.models.downscaler import Downscaler
 from baguan.models.losses import weighted_mae
 from baguan.storage.series import Series
+from baguan.tasks.interruption import stop_point
 from baguan.tasks.training.trainer import Objective
 
 Pair = tuple[Series, Series]
@@ -56,6 +57,7 @@ class Tiles(Objective):
         model.scale.fill_(max(error / max(weight, 1e-9), 1e-4 * model.std[model.target].item()))
 
     def _losses(self, pair: Pair, randoms: list[np.random.Generator], bicubic: bool = False) -> Tensor:
+        stop_point()
         windows, starts, hours, targets, weights = self._draw(pair, randoms)
         fields = self.model.interpolate(windows) if bicubic else self.model(windows, starts, hours)
         errors = weighted_mae(fields, targets, weights) / self.model.scale

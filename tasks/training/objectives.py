@@ -12,6 +12,7 @@ from baguan.storage.checkpoints import Tensors
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
 from baguan.tasks.forecast.rollout import calendar, rollout
+from baguan.tasks.interruption import stop_point
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.statistics.stage import LEAD_HOURS
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
@@ -57,6 +58,7 @@ class SingleStep(Objective):
         starts, steps, total = self.validation_starts, self.validation_steps, 0.0
         for times in np.split(starts, range(at_once, len(starts), at_once)):
             for k, state in enumerate(rollout(self.model, self.validation.read(times), times, steps), start=1):
+                stop_point()
                 # A diverged state must not pass for a masked one.
                 state = torch.where(self.model.valid, state, 0.0)
                 total += self._error(state, self.validation.read(times + k * LEAD_HOURS)).sum().item() / k

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from baguan.models.muon import Muon
 from baguan.storage.checkpoints import Checkpoints, Tensors, under_prefix, with_prefix
 from baguan.storage.errors import BaguanError
-from baguan.tasks.interruption import on_interruption, uninterrupted
+from baguan.tasks.interruption import stop_point, stoppable
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.settings import Runtime
 from baguan.tasks.training.settings import Optimisation
@@ -112,20 +112,22 @@ class Trainer:
     def train(self) -> list[list[float]]:
         """Leaves the chosen weights in the model, and returns the curve."""
         self._resume()
-        settings, progress, saved_at = self.settings, self.progress, time.monotonic()
-        with on_interruption(self._save_interrupted):
-            self._validate_if_due()
-            while progress.step < settings.steps:
-                self._step()
-                self._validate_if_due()
-                if time.monotonic() - saved_at >= self.runtime.checkpoint_seconds:
-                    self.save()
-                    saved_at = time.monotonic()
-                note = f"validation {progress.curve[-1][2]:.4f}" if progress.curve else ""
-                self.reporter.progress(progress.step, settings.steps, note)
+        stoppable(self._loop, self._save_interrupted)
         if self.best:
             self.model.load_state_dict(self.best, strict=False)
-        return progress.curve
+        return self.progress.curve
+
+    def _loop(self) -> None:
+        settings, progress, saved_at = self.settings, self.progress, time.monotonic()
+        self._validate_if_due()
+        while progress.step < settings.steps:
+            self._step()
+            self._validate_if_due()
+            if time.monotonic() - saved_at >= self.runtime.checkpoint_seconds:
+                self.save()
+                saved_at = time.monotonic()
+            note = f"validation {progress.curve[-1][2]:.4f}" if progress.curve else ""
+            self.reporter.progress(progress.step, settings.steps, note)
 
     def _step(self) -> None:
         settings, progress = self.settings, self.progress
@@ -133,6 +135,7 @@ class Trainer:
         self.model.zero_grad()
         total = 0.0
         for first in range(0, settings.batch, self.at_once):
+            stop_point()
             slots = range(first, min(first + self.at_once, settings.batch))
             randoms = [np.random.default_rng([*self.seed, progress.step, slot]) for slot in slots]
             loss = self.objective.losses(slots, randoms).sum() / settings.batch
@@ -140,19 +143,18 @@ class Trainer:
             total += loss.item()
         norm = nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True).item()
         rate = learning_rate(settings, progress.step)
-        with uninterrupted():
-            if math.isfinite(total) and math.isfinite(norm):
-                for optimiser in self.optimisers:
-                    for group in optimiser.param_groups:
-                        group["lr"] = rate
-                    optimiser.step()
-                progress.loss_sum += total
-                progress.loss_count += 1
-                progress.skipped_in_a_row = 0
-            else:
-                progress.skipped_in_a_row += 1
-            self.objective.commit()
-            progress.step += 1
+        if math.isfinite(total) and math.isfinite(norm):
+            for optimiser in self.optimisers:
+                for group in optimiser.param_groups:
+                    group["lr"] = rate
+                optimiser.step()
+            progress.loss_sum += total
+            progress.loss_count += 1
+            progress.skipped_in_a_row = 0
+        else:
+            progress.skipped_in_a_row += 1
+        self.objective.commit()
+        progress.step += 1
         self.log.add(progress.step, {"loss/training": total, "gradient norm": norm, "learning rate": rate})
         if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             raise self._diverged()
@@ -175,11 +177,10 @@ class Trainer:
             loss = self.objective.validate(self.runtime.micro_batch or 4 * settings.batch)
         if not math.isfinite(loss):
             raise self._diverged()
-        with uninterrupted():
-            if settings.keep == "best" and all(loss < row[2] for row in progress.curve):
-                self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.named_parameters()}
-            progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
-            progress.loss_sum, progress.loss_count = 0.0, 0
+        if settings.keep == "best" and all(loss < row[2] for row in progress.curve):
+            self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.named_parameters()}
+        progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
+        progress.loss_sum, progress.loss_count = 0.0, 0
         self.log.add(progress.step, {"loss/validation": loss})
         self.log.flush()
         self.reporter.curve(list(progress.curve))

@@ -12,7 +12,7 @@ import torch
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period, format_time
 from baguan.storage.series import Series, hold_within
-from baguan.tasks.interruption import on_interruption, uninterrupted
+from baguan.tasks.interruption import stop_point, stoppable
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
@@ -71,6 +71,7 @@ class ScoreJob(OutputJob):
 
         def score(batch: np.ndarray) -> Iterator[tuple[int, torch.Tensor]]:
             for index, (lead, states) in enumerate(zip(self.leads, predict(batch), strict=True)):
+                stop_point()
                 if not (known := truth.has(batch + lead)).any():
                     continue
                 times, forecast = batch[known] + lead, states.cpu()[torch.from_numpy(known)]
@@ -102,18 +103,20 @@ class ScoreJob(OutputJob):
         def save() -> None:
             self.checkpoints.save(done, {"sums": totals.sums, "counts": totals.counts}, {"done": done})
 
-        with on_interruption(save):
+        def add_up() -> None:
+            nonlocal done, saved_at
             while done < len(starts):
                 batch = starts[done : done + at_once]
                 scores = list(score(batch))
-                with uninterrupted():
-                    for lead, values in scores:
-                        totals.add(lead, values)
-                    done += len(batch)
+                for lead, values in scores:
+                    totals.add(lead, values)
+                done += len(batch)
                 if time.monotonic() - saved_at >= self.experiment.runtime.checkpoint_seconds:
                     save()
                     saved_at = time.monotonic()
                 reporter.progress(done, len(starts))
+
+        stoppable(add_up, save)
         return totals
 
     def _table(self, totals: Totals, coefficients: list[np.ndarray]) -> pd.DataFrame:

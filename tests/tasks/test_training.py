@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import Recorder
+from tiny import Recorder, wait_for
 
 from baguan.flows.loading import load_config
 from baguan.storage.checkpoints import Checkpoints
@@ -15,6 +15,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.series import Series
 from baguan.tasks.forecast.model_files import load_forecaster
+from baguan.tasks.interruption import stop_requested
 from baguan.tasks.stages import Stage
 from baguan.tasks.training.objectives import Replay
 from baguan.tasks.training.samples import Samples
@@ -121,12 +122,13 @@ def test_ctrl_c_at_any_moment_checkpoints_and_loses_nothing(finished, monkeypatc
     def interrupting(*arguments):
         if next(calls) == 1:
             signal.raise_signal(signal.SIGINT)
+            wait_for(stop_requested)
         return original(*arguments)
 
     monkeypatch.setattr(Replay, moment, interrupting)
     with pytest.raises(KeyboardInterrupt):
         job.run(Recorder())
-    assert job.checkpoints.step() == {"_error": 1, "commit": 2, "validate": 6}[moment]
+    assert job.checkpoints.step() == {"_error": 2, "commit": 2, "validate": 6}[moment]
     job.run(Recorder())
     assert job.output.digest() == expected
 
