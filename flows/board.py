@@ -37,8 +37,8 @@ class Notice:
 
 
 class Board:
-    def __init__(self, name: str, flow_run: UUID) -> None:
-        self.name, self.flow_run = name, flow_run
+    def __init__(self, name: str, flow_run: UUID, heeds_cancellation: bool = True) -> None:
+        self.name, self.flow_run, self._heeds_cancellation = name, flow_run, heeds_cancellation
         self.stage_run: UUID | None = None
         self._waiting: dict[tuple[str, UUID | None], Notice] = {}
         self._artifacts: dict[tuple[str, UUID | None], UUID] = {}
@@ -65,7 +65,7 @@ class Board:
                 for identity in list(self._waiting):
                     with _logged():
                         self._send(client, identity, self._waiting.pop(identity))
-                if not (closing or self._cancelled):
+                if self._heeds_cancellation and not (closing or self._cancelled):
                     with _logged():
                         self._heed_cancellation(client)
 

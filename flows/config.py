@@ -5,7 +5,15 @@ import itertools
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period
@@ -14,7 +22,7 @@ from baguan.storage.zarr_layout import ORIGIN
 from baguan.tasks.experiment import Periods
 from baguan.tasks.ingest.settings import AnySourceSettings, as_list
 from baguan.tasks.settings import Runtime, Settings
-from baguan.tasks.superres.settings import SuperresSettings
+from baguan.tasks.superres.settings import SuperresSettings, SynthesisSettings
 from baguan.tasks.training.settings import ForecasterSettings
 from baguan.tasks.verify.settings import EvaluateSettings
 
@@ -98,6 +106,9 @@ class CustomVariable(Settings):
 
 
 class SuperresSection(SuperresSettings):
+    trunk_steps: NonNegativeInt = Field(
+        description="Of a trunk shared by all variables, which `steps` then fine-tune."
+    )
     overrides: dict[str, dict[str, Any]] = Field(
         {}, description="Other settings for a variable (`z`) or a channel (`z_500`)."
     )
@@ -107,8 +118,13 @@ class SuperresSection(SuperresSettings):
     def _lower_case(cls, overrides: dict[str, Any]) -> dict[str, Any]:
         return {name.lower(): changes for name, changes in overrides.items()}
 
+    def of_trunk(self) -> SuperresSettings:
+        return SuperresSettings(
+            **self.model_dump(exclude={"overrides", "trunk_steps"}) | {"steps": self.trunk_steps}
+        )
+
     def of(self, channel: Channel) -> SuperresSettings:
-        settings = self.model_dump(exclude={"overrides"})
+        settings = self.model_dump(exclude={"overrides", "trunk_steps"})
         for name in (channel.variable.name, channel.name):
             settings = merged(settings, self.overrides.get(name, {}))
         return SuperresSettings(**settings)
@@ -144,6 +160,7 @@ class Config(Settings):
     periods: PeriodSettings
     seed: int = Field(ge=0, lt=2**32, description="Of all weights and sampling.")
     superres: SuperresSection
+    synthesis: SynthesisSettings
     forecaster: ForecasterSettings
     evaluate: EvaluateSettings
     refresh: RefreshSettings = RefreshSettings()
@@ -159,7 +176,7 @@ class Config(Settings):
     def _new_plain_names(cls, declared: dict[str, CustomVariable]) -> dict[str, CustomVariable]:
         declared = {name.lower(): variable for name, variable in declared.items()}
         for name in declared:
-            if name in (*CATALOGUE, "tp", "time", "level", "latitude", "longitude"):
+            if name in (*CATALOGUE, "tp", "trunk", "time", "level", "latitude", "longitude"):
                 raise ValueError(f"the name '{name}' is taken")
             if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or re.search(r"_\d+$", name):
                 raise ValueError(f"'{name}' must be letters, digits and _, and not end like a level (_500)")

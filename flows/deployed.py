@@ -6,8 +6,9 @@ A worker imports this module just to look at a flow, so each imports what it nee
 import datetime as dt
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
-from prefect import Flow, flow, get_run_logger
+from prefect import Flow, flow, get_client, get_run_logger
 from prefect.runtime import flow_run
 
 from baguan.tasks.reporter import Reporter
@@ -25,9 +26,9 @@ class _Log(Reporter):
         get_run_logger().warning(message)
 
 
-def _run_name() -> str:
+def _run_name(name: str = "") -> str:
     what = str(flow_run.flow_name).removeprefix("baguan-")
-    return f"{Path(flow_run.parameters['config']).stem} {what} {dt.datetime.now(dt.UTC):%Y-%m-%d %H:%M}"
+    return f"{name or Path(flow_run.parameters['config']).stem} {what} {dt.datetime.now(dt.UTC):%Y-%m-%d %H:%M}"
 
 
 def _opened(config: str, changes: list[str] | None) -> "PipelineRun":
@@ -36,7 +37,10 @@ def _opened(config: str, changes: list[str] | None) -> "PipelineRun":
     from baguan.flows.run import PipelineRun
     from baguan.flows.terminal import Terminal
 
-    return PipelineRun(Pipeline(load_config(config, changes or ())), Terminal())
+    loaded = load_config(config, changes or ())
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_name(UUID(flow_run.id), _run_name(loaded.name))
+    return PipelineRun(Pipeline(loaded), Terminal())
 
 
 def _run_stages(config: str, changes: list[str] | None, stages: list[Stage]) -> None:

@@ -11,7 +11,6 @@ from baguan.flows.pipeline import Pipeline
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period, format_time, parse_time
 from baguan.storage.zarr_layout import ORIGIN
-from baguan.tasks.experiment import choose_device
 from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
 from baguan.tasks.forecast.rollout import rollout
 from baguan.tasks.forecast.writer import check_destination, write_forecast
@@ -74,7 +73,7 @@ def make_forecast(pipeline: Pipeline, init: str, lead: str, out: Path, reporter:
     job = pipeline.forecasters[Stage.ROLLOUT]
     if job.state() != "done":
         raise BaguanError("There is no finished forecaster for these settings and data. `baguan run` trains it.")
-    stored = load_forecaster(job.output, choose_device(pipeline.config.runtime))
+    stored = load_forecaster(job.output, pipeline.config.runtime)
     initial = _analysis(pipeline, start, stored.model.inputs, reporter)
 
     def states() -> Iterator[tuple[int, np.ndarray]]:

@@ -137,9 +137,11 @@ def _check(config: Config, name: str) -> None:
             hint = _suggestion(key, [channel.name for channel in channels])
             raise BaguanError(f"`superres.overrides.{key}` is not among `variables`.{hint}")
         try:
-            config.superres.of(matching[0])
+            network = config.superres.of(matching[0]).network
         except ValidationError as error:
             raise _explained(error, SuperresSettings, name, f"superres.overrides.{key}.") from None
+        if config.superres.trunk_steps and network != config.superres.network:
+            raise BaguanError(f"`superres.overrides.{key}` cannot change `network`, which is the shared trunk's.")
 
 
 def _suggestion(word: str, known: Sequence[str]) -> str:

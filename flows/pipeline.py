@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from baguan.flows.config import Config
+from baguan.flows.ranks import ranks_a_node, train_on_ranks
 from baguan.flows.reasons import settings_of
 from baguan.flows.secrets import load_secret
 from baguan.storage.errors import BaguanError, NotReady
@@ -33,7 +34,7 @@ from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage, stages_until
 from baguan.tasks.statistics.stage import Statistics, StatisticsJob
 from baguan.tasks.superres.coarse import aligned_axes
-from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import Synthesis, SynthesisJob
 from baguan.tasks.training.stage import ForecasterJob
 from baguan.tasks.verify.predictors import (
@@ -128,7 +129,12 @@ class Pipeline:
             self.uses.record(job.place, {"settings": settings_of(job, self.config), "inputs": job.decided_by})
         elif isinstance(job, SynthesisJob) and job is job.synthesis.jobs[0]:
             self.uses.record(f"archives/{job.synthesis.archive.folder.name}", {})
+        if isinstance(job, ForecasterJob) and self._ranks(job) > 1:
+            job.delegate = partial(train_on_ranks, self.config)
         return job.run(reporter)
+
+    def _ranks(self, job: ForecasterJob) -> int:
+        return self.config.runtime.nodes * ranks_a_node(self.config, job.optimisation.batch)
 
     def obstacle(self, stage: Stage) -> str | None:
         """Why the configuration cannot reach a stage."""
@@ -159,6 +165,8 @@ class Pipeline:
             choose_device(self.config.runtime)
             if coarse := self.experiment.coarse:
                 aligned_axes(coarse.archive.grid, self.experiment.grid, self.config.superres.tile)
+        for stage in set(stages) & {Stage.PRETRAIN, Stage.FINETUNE, Stage.ROLLOUT}:
+            self._ranks(self.forecasters[stage])
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -179,13 +187,20 @@ class Pipeline:
         return Statistics(self.experiment, [StatisticsJob(self.experiment, channel) for channel in self.channels])
 
     @cached_property
+    def trunk(self) -> TrunkJob | None:
+        shared = self.experiment.coarse and self.config.superres.trunk_steps
+        return TrunkJob(self.statistics, self.config.superres.of_trunk()) if shared else None
+
+    @cached_property
     def superres(self) -> list[SuperresJob]:
         channels = self.channels if self.experiment.coarse else ()
-        return [SuperresJob(self.statistics, i, self.config.superres.of(c)) for i, c in enumerate(channels)]
+        return [
+            SuperresJob(self.statistics, i, self.config.superres.of(c), self.trunk) for i, c in enumerate(channels)
+        ]
 
     @cached_property
     def synthesis(self) -> Synthesis | None:
-        return Synthesis(self.experiment, self.superres) if self.periods.synthetic else None
+        return Synthesis(self.experiment, self.superres, self.config.synthesis) if self.periods.synthetic else None
 
     @cached_property
     def forecasters(self) -> dict[Stage, ForecasterJob]:
@@ -221,7 +236,7 @@ class Pipeline:
             case Stage.STATISTICS:
                 return list(self.statistics.jobs)
             case Stage.SUPERRES:
-                return list(self.superres)
+                return [*filter(None, [self.trunk]), *self.superres]
             case Stage.SYNTHESIS:
                 return list(self.synthesis.jobs) if self.synthesis else []
             case Stage.EVALUATE:
@@ -230,6 +245,12 @@ class Pipeline:
                 return [self.report]
             case _:
                 return [self.forecasters[stage]]
+
+    def waves(self, stage: Stage) -> list[list[Job]]:
+        """The stage's jobs in groups. Those of a group need only the groups before it."""
+        jobs = self.jobs(stage)
+        first = 1 if stage == Stage.SUPERRES and self.trunk else -1 if stage == Stage.EVALUATE else len(jobs)
+        return [wave for wave in (jobs[:first], jobs[first:]) if wave]
 
     def outputs(self, until: Stage | None = None) -> dict[str, str | None]:
         """Where each output is or will be. A path is None until the inputs that decide it exist."""

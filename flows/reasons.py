@@ -10,17 +10,17 @@ from baguan.storage.usage import Uses
 from baguan.tasks.ingest.stage import IngestJob
 from baguan.tasks.jobs import Job, OutputJob
 from baguan.tasks.stages import Stage
-from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import SynthesisJob
 
 _MODEL = ("seed", "variables", "statics", "periods.validation")
-_FORECASTER = (*_MODEL, "periods.train", "forecaster.network", "forecaster.partitions")
+_FORECASTER = (*_MODEL, "periods.train", "forecaster.network", "forecaster.partitions", "forecaster.reuse_samples")
 _KEYS: dict[Stage, tuple[str, ...]] = {
     Stage.STATISTICS: ("periods.train",),
     Stage.SUPERRES: (*_MODEL, "periods.train", "periods.superres", "superres"),
     Stage.PRETRAIN: (*_FORECASTER, "forecaster.pretrain"),
-    Stage.FINETUNE: (*_FORECASTER, "periods.synthetic", "forecaster.finetune"),
-    Stage.ROLLOUT: (*_FORECASTER, "periods.synthetic", "forecaster.rollout"),
+    Stage.FINETUNE: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.finetune"),
+    Stage.ROLLOUT: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.rollout"),
     Stage.EVALUATE: ("variables", "periods.test", "evaluate"),
     Stage.REPORT: (),
 }
@@ -40,8 +40,8 @@ def settings_of(job: OutputJob, config: Config) -> dict[str, Any]:
         "variables": [channel.name for channel in config.channels()],
         "statics": [channel.name for channel in config.static_channels()],
     }
-    if isinstance(job, SuperresJob):
-        settings["superres"] = job.settings.model_dump(mode="json")
+    if isinstance(job, SuperresJob | TrunkJob):
+        settings["superres"] = job.settings.model_dump(mode="json") | {"trunk_steps": config.superres.trunk_steps}
     starts = tuple(f"{key}." for key in _KEYS[job.stage])
     return {key: value for key, value in _flattened(settings).items() if f"{key}.".startswith(starts)}
 

@@ -4,6 +4,7 @@ Storage decides what is done. Prefect's own cache is off, since it would vouch f
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -90,10 +91,11 @@ class PipelineRun:
         jobs = {stage: jobs for stage in stages if (jobs := self.pipeline.jobs(stage))}
         with self.pipeline.in_use(), self._on_show(sum(map(len, jobs.values()))):
             for stage, own in jobs.items():
-                if len(stages) == 1:
-                    self._stage(stage, own)
+                unfinished = sum(job.state() != "done" for job in own) if self.pipeline.config.runtime.dask else 0
+                if len(stages) == 1 and unfinished < 2:
+                    self._stage(stage, on_cluster=False)
                 else:
-                    self._subflow(stage, own)
+                    self._subflow(stage, unfinished)
 
     def refresh(self) -> None:
         """One source's failure does not keep the other from being refreshed."""
@@ -109,40 +111,68 @@ class PipelineRun:
                     failures[f"refresh {role}"] = error
             self._total = sum(len(ingest.jobs) for ingest in refreshed)
             for ingest in refreshed:
-                failures |= self._tasks(ingest.jobs, independent=False)
+                failures |= self._tasks(ingest.jobs)
             self._show("coverage", "What the archives hold", summaries.coverage(refreshed))
             _raise(failures)
 
-    def _subflow(self, stage: Stage, jobs: list[Job]) -> None:
+    def _subflow(self, stage: Stage, jobs_for_dask: int) -> None:
+        """A cluster is started only for a stage that has several jobs to do."""
+
         @flow(name=flow_name(stage), flow_run_name=_literal(f"{self.name} {stage}"), persist_result=False)
         def one_stage() -> None:
             self.board.stage_run = _signed_run()
-            self._stage(stage, jobs)
+            self._stage(stage, on_cluster=jobs_for_dask > 1)
 
-        one_stage()
+        if jobs_for_dask > 1:
+            from baguan.flows.cluster import task_runner
 
-    def _stage(self, stage: Stage, jobs: list[Job]) -> None:
-        pipeline = self.pipeline
-        # The variables are independent, and each takes hours; elsewhere one failure foretells the next.
-        failures = self._tasks(jobs, independent=stage == Stage.SUPERRES)
+            with task_runner(self.pipeline.config.runtime, stage, jobs_for_dask) as runner:
+                one_stage.with_options(task_runner=runner)()
+        else:
+            one_stage()
+
+    def _stage(self, stage: Stage, on_cluster: bool) -> None:
+        pipeline, failures = self.pipeline, dict[str, BaseException]()
+        for wave in pipeline.waves(stage):
+            if failures := self._tasks(wave, on_cluster):
+                break
         if stage == Stage.INGEST:
             self._show("coverage", "What the archives hold", summaries.coverage(pipeline.ingests.values()))
         _raise(failures)
         if stage in (Stage.EVALUATE, Stage.REPORT):
             self._show("scorecard", "The forecaster's scores", summaries.scorecard(pipeline))
 
-    def _tasks(self, jobs: Sequence[Job], independent: bool) -> dict[str, BaseException]:
+    def _tasks(self, jobs: Sequence[Job], on_cluster: bool = False) -> dict[str, BaseException]:
         failures: dict[str, BaseException] = {}
-        for job in jobs:
-            state = self._task(job)
-            if not state.is_completed():
+        away = [job for job in jobs if on_cluster and job.state() != "done"]
+        states = itertools.chain(
+            ((job, self._task(job)) for job in jobs if job not in away), self._on_cluster(away)
+        )
+        for job, state in states:
+            self._last_task = state.state_details.task_run_id or self._last_task
+            self._done += state.is_completed()
+            if state.is_final() and not state.is_completed():
                 failures[job.name] = state.result(raise_on_failure=False)
             if job.stage == Stage.SUPERRES and (state.name != "Cached" or job is jobs[-1]):
                 table = summaries.superres_table(self.pipeline.superres, failures)
                 self._show("superres", "Super-resolution against bicubic", table)
-            if failures and not independent:
+            # The variables are independent, and each takes hours; elsewhere one failure foretells the next.
+            if failures and job.stage != Stage.SUPERRES and not on_cluster:
                 break
         return failures
+
+    def _on_cluster(self, jobs: list[Job]) -> Iterator[tuple[Job, State[Any]]]:
+        if not jobs:
+            return
+        from baguan.flows.cluster import run_on_cluster
+
+        with self.terminal.working_on(f"{jobs[0].stage} on Dask"):
+            for done, (job, state) in enumerate(run_on_cluster(self.pipeline.config, jobs, self.board), start=1):
+                job.look_again()
+                self.terminal.finished(str(state.name) if state.is_completed() else "Failed", job.name)
+                self.terminal.progress(done, len(jobs))
+                self._show_progress(f"Running {job.stage} on Dask.")
+                yield job, state
 
     def _task(self, job: Job) -> State[Any]:
         @task(name=job.name, task_run_name=_literal(job.name), cache_policy=NO_CACHE, persist_result=False)
@@ -152,11 +182,9 @@ class PipelineRun:
             reporter.finished()
             return Completed() if worked else Completed(name="Cached")
 
-        self._show_progress(f"Now: {job.name}.")
+        self._show_progress(f"Running {job.name}.")
         with self.terminal.working_on(job.name):
             state = one_job(return_state=True)
-        self._last_task = state.state_details.task_run_id
-        self._done += state.is_completed()
         self.terminal.finished(str(state.name) if state.is_completed() else "Failed")
         return state
 
@@ -165,7 +193,7 @@ class PipelineRun:
 
     def _show_progress(self, now: str, share_of_task: float = 0) -> None:
         share = (self._done + share_of_task) / max(1, self._total)
-        description = f"{self._done} of {self._total} tasks done. {summaries.literal(now)}"
+        description = f"{summaries.literal(now)} {self._done} of {self._total} tasks done. {summaries.bar(share)}"
         self.board.post(
             Notice("progress", "progress", lambda: round(100 * share, 1), description, self.board.flow_run)
         )

@@ -21,6 +21,10 @@ def literal(text: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|&!#~:@$])", r"\\\1", " ".join(str(text).split()))
 
 
+def bar(share: float) -> str:
+    return ("█" * round(20 * share)).ljust(20, "░")
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [map(literal, header), ["---"] * len(header), *(map(literal, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

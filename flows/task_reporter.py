@@ -10,7 +10,6 @@ from prefect.runtime import flow_run, task_run
 
 from baguan.flows import summaries
 from baguan.flows.board import Board, Notice
-from baguan.flows.terminal import Terminal
 from baguan.tasks.jobs import Job
 from baguan.tasks.reporter import Reporter
 
@@ -18,31 +17,37 @@ _SECONDS_BEFORE_A_BAR = 2
 
 
 class TaskReporter(Reporter):
-    def __init__(self, job: Job, terminal: Terminal, board: Board, overall: Callable[[str, float], None]) -> None:
+    def __init__(self, job: Job, terminal: Reporter, board: Board, overall: Callable[[str, float], None]) -> None:
         self.job, self.terminal, self.board, self.overall = job, terminal, board, overall
         self.logger, self.flow_run, self.task_run = get_run_logger(), UUID(flow_run.id), UUID(task_run.id)
         # The rate is measured from the first report, since a resumed task starts part way.
-        self._first: tuple[float, int] | None = None
+        self._first: tuple[float, int, int] | None = None
         self._has_bar = False
 
     def progress(self, done: int, total: int, note: str = "") -> None:
         self.terminal.progress(done, total, note)
-        self._first = started, done_before = self._first or (time.monotonic(), done)
+        if self._first is None or total != self._first[2]:
+            self._first = time.monotonic(), done, total
+        started, done_before, _ = self._first
         if (seconds := time.monotonic() - started) < _SECONDS_BEFORE_A_BAR or done <= done_before:
             return
         left = dt.timedelta(seconds=round(seconds * (total - done) / (done - done_before)))
+        # The UI's cards show only the first few words.
         end = dt.datetime.now(dt.UTC) + left
-        remark = f" ({note})" if note else ""
-        text = f"{self.job.name}, {done} of {total}{remark}. {left} left, ETA {end:%d %b %H:%M} UTC."
-        self._bar(100 * done / total, text)
-        self.overall(f"Now: {text}", done / total)
+        text = f"{self.job.name} {done / total:.0%}, {left} left (ETA {end:%d %b %H:%M} UTC)."
+        self._bar(100 * done / total, f"{text} {done} of {total}{f', {note}' if note else ''}.")
+        self.overall(text, done / total)
 
     def finished(self) -> None:
         if self._has_bar:
             self._bar(100, f"{self.job.name}: finished.")
 
     def _bar(self, percent: float, text: str) -> None:
-        self._has_bar, title, text = True, f"{self.job.stage} progress", summaries.literal(text)
+        self._has_bar, title, text = (
+            True,
+            f"{self.job.stage} progress",
+            f"{summaries.literal(text)} {summaries.bar(percent / 100)}",
+        )
         self.board.post(Notice(title, "progress", lambda: round(percent, 1), text, self.flow_run, self.task_run))
 
     def curve(self, rows: list[list[float]]) -> None:

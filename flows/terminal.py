@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Table
+from rich.text import Text
 
 from baguan.tasks.report.numbers import rounded
 from baguan.tasks.reporter import Reporter
@@ -69,11 +70,12 @@ class Terminal(Reporter):
     def warn(self, message: str) -> None:
         self.console.print(f"{'Warning':<10} {message}", style="yellow")
 
-    def finished(self, outcome: str) -> None:
+    def finished(self, outcome: str, elsewhere: str = "") -> None:
+        """Of the task in hand, or of the one named `elsewhere`."""
         took = dt.timedelta(seconds=round(time.monotonic() - self._started))
-        self.console.print(f"{outcome:<10}", style=_STYLES[outcome], end=" ")
-        self.console.print(self._name if outcome == "Cached" else f"{self._name} ({took})")
-        self._name = ""
+        name = elsewhere or (self._name if outcome == "Cached" else f"{self._name} ({took})")
+        self.console.print(Text.assemble((f"{outcome:<10}", _STYLES[outcome]), f" {name}"))
+        self._name = self._name if elsewhere else ""
 
     def show_scores(self, scores: "pd.DataFrame") -> None:
         rmse = scores[(scores.metric == "rmse") & (scores.region == "all")]

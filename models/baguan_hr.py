@@ -1,7 +1,7 @@
 """The bare BaguanHR network: normalised fields in, normalised changes out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from baguan.models.calendar import CalendarEmbedding
 from baguan.models.embedding import HierarchicalEmbedding
+from baguan.models.pieces import pieces_of
 from baguan.models.swin import SwinBlock
 
 
@@ -76,20 +78,37 @@ class BaguanHR(nn.Module):
         self.head = nn.Linear(shape.width, shape.outputs * points, bias=False)
         nn.init.zeros_(self.head.weight)
 
-    def forward(self, fields: Tensor, day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
-        """`fields`: (batch, inputs, rows, cols); `chance`: (batch, depth, 2), see `SwinBlock`.
+    def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
+        """The inputs in consecutive `pieces` (batch, channels, rows, cols) to tokens (batch, down, across, width).
 
-        Returns (batch, outputs, rows, cols).
+        `chance`: (batch, depth, 2), see `SwinBlock`.
         """
-        (rows, cols), (down, across), patch = self.shape.grid, self.shape.tokens, self.shape.patch
-        fields = _extend(fields[:, :, : down * patch], down * patch, across * patch, self.shape.periodic)
-        patches = rearrange(fields, "b c (h p) (w q) -> (b h w) c (p q)", p=patch, q=patch)
-        tokens = self.embedding(patches).reshape(len(fields), down, across, -1)
+        (down, across), patch, first = self.shape.tokens, self.shape.patch, 0
+        patches = self.positions.new_empty(len(day), down, across, len(self.embedding.patch_bias), patch, patch)
+        for fields in (fields for fields in pieces if fields.shape[1]):
+            fields = _extend(fields[:, :, : down * patch], down * patch, across * patch, self.shape.periodic)
+            cut = rearrange(fields, "b c (h p) (w q) -> b h w c p q", p=patch, q=patch)
+            patches[:, :, :, first : first + fields.shape[1]] = cut
+            first += fields.shape[1]
+        tokens = self._embedded(patches.flatten(0, 2).flatten(2)).reshape(len(day), down, across, -1)
+        del patches
         tokens = tokens + self.positions + self.calendar(day, hour)[:, None, None]
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, None if chance is None else chance[:, index])
-        changes = rearrange(self.head(tokens), "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)
-        changes = changes[:, :, :rows, :cols]
+        return tokens
+
+    def _embedded(self, patches: Tensor) -> Tensor:
+        """On a large grid in parts, whose copies of the patches are made again for the backward pass."""
+        parts = [patches[piece] for piece in pieces_of(len(patches), patches[0].numel())]
+        if len(parts) == 1:
+            return self.embedding(patches)
+        return torch.cat([checkpoint(self.embedding, part, use_reentrant=False) for part in parts])
+
+    def decode(self, tokens: Tensor, outputs: slice) -> Tensor:
+        """The normalised changes of some outputs: (batch, outputs, rows, cols)."""
+        (rows, cols), patch = self.shape.grid, self.shape.patch
+        changes = F.linear(tokens, self.head.weight[outputs.start * patch**2 : outputs.stop * patch**2])
+        changes = rearrange(changes, "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)[:, :, :rows, :cols]
         return torch.cat([changes, changes[:, :, -1:]], dim=2) if changes.shape[2] < rows else changes
 
 

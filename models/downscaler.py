@@ -13,7 +13,8 @@ _TOKENS_AT_ONCE = 8192
 
 
 class Downscaler(nn.Module):
-    """Makes channel `target` on the fine grid from all coarse channels, in physical units."""
+    """Makes channel `target` on the fine grid from all coarse channels, in physical units. With a head for
+    every channel instead, it is a trunk from which they can start."""
 
     mean: Tensor
     std: Tensor
@@ -33,28 +34,46 @@ class Downscaler(nn.Module):
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
         self.register_buffer("roughness", torch.ones(channels, 1, 1))
-        self.register_buffer("scale", torch.ones(()))  # The typical size of the residual.
+        self.register_buffer("scale", torch.ones(network.shape.outputs, 1, 1))  # The typical size of the residual.
         self.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf]))
         self.register_buffer("valid", torch.ones(grid, dtype=torch.bool))
-        self.register_buffer("statics", torch.zeros(statics, *grid))
+        # Not stored: at 0.1° they would add 156 MB to each of 82 models.
+        self.register_buffer("statics", torch.zeros(()).expand(statics, *grid), persistent=False)
         for name, axis in (("row_cubic", rows), ("col_cubic", cols)):
             matrix = bicubic_matrix(axis.positions_in_window(), axis.tile * axis.coarse_stride + 2 * HALO)
             self.register_buffer(name, matrix, persistent=False)
 
-    def forward(self, windows: Tensor, starts: Tensor, hour: Tensor) -> Tensor:
+    def forward(self, windows: Tensor, starts: Tensor, hour: Tensor, head: Tensor | None = None) -> Tensor:
         """Coarse `windows` (tiles, channels, rows, cols) without NaN, of the tiles whose first tokens are
-        `starts` (tiles, 2), to (tiles, 1, fine rows, fine cols)."""
+        `starts` (tiles, 2), to (tiles, 1, fine rows, fine cols). For a trunk, `head` is each tile's channel."""
         points = self.points(starts)[0].to(windows.device)
-        place = torch.cat([self.statics, self.learned]).flatten(1).index_select(1, points.flatten())
+        place = torch.cat(
+            [part.flatten(1).index_select(1, points.flatten()) for part in (self.statics, self.learned)]
+        )
         place = place.reshape(-1, *points.shape).transpose(0, 1)
-        residual = self.network((windows - self.mean) / self.std, self.roughness, place, hour)
-        return self.interpolate(windows) + self.scale * residual.float()
+        residual = self.network((windows - self.mean) / self.std, self.roughness, place, hour, head)
+        return self.interpolate(windows, head) + self.scale_of(head) * residual
 
-    def interpolate(self, windows: Tensor) -> Tensor:
+    def scale_of(self, head: Tensor | None) -> Tensor:
+        return self.scale[None] if head is None else self.scale[head, None]
+
+    def interpolate(self, windows: Tensor, head: Tensor | None = None) -> Tensor:
         """The bicubic part of `forward`."""
-        mean = self.mean[self.target]
-        with torch.autocast(windows.device.type, enabled=False):
-            return self.row_cubic @ (windows[:, self.target, None] - mean) @ self.col_cubic.T + mean
+        channel = torch.full((len(windows),), self.target, device=windows.device) if head is None else head
+        mean, fields = self.mean[channel, None], windows[torch.arange(len(windows)), channel, None]
+        return self.row_cubic @ (fields - mean) @ self.col_cubic.T + mean
+
+    def start_from(self, trunk: dict[str, Tensor]) -> None:
+        """Take the weights and scales of a trunk, with the head of this model's channel."""
+        own, heads = self.state_dict(), len(self.mean)
+        self.load_state_dict(
+            own
+            | {
+                name: value if value.shape == own[name].shape else value.chunk(heads)[self.target]
+                for name, value in trunk.items()
+                if name not in ("bounds", "valid")
+            }
+        )
 
     def points(self, starts: Tensor) -> tuple[Tensor, Tensor]:
         """Flat indices into the fine grid (tiles, rows, cols), and which of them are not padding."""

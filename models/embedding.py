@@ -15,6 +15,7 @@ class QueryAttention(nn.Module):
         super().__init__()
         self.queries = nn.Parameter(0.02 * torch.randn(queries, width))
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+        self.key.bias.requires_grad_(False)  # No gradient reaches it (see `probes`), and DDP would wait for one.
         for layer in (self.value, self.out):
             # These two are in the only path from the input, so they start by losing nothing of it.
             nn.init.orthogonal_(layer.weight)

@@ -1,9 +1,12 @@
 """Normalisation, the global residual, bounds and masks around a bare network."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
 from baguan.models.baguan_hr import BaguanHR
+from baguan.models.pieces import pieces_of
 
 
 class Forecaster(nn.Module):
@@ -40,12 +43,22 @@ class Forecaster(nn.Module):
 
         `state`: (batch, channels or inputs, rows, cols), NaN where missing; `day` and `hour` are its own.
         """
-        n = self.inputs
-        known = torch.where(self.valid[:n] & ~state[:, :n].isnan(), state[:, :n], self.mean[:n])
-        fields = torch.cat([(known - self.mean[:n]) / self.std[:n], self.statics.expand(len(state), -1, -1, -1)], 1)
-        base = torch.cat([known, self.mean[n:].expand(len(state), -1, *state.shape[2:])], dim=1)
-        return base + self.scale * self.network(fields, day, hour, chance).float()
+        batch, elements = len(state), state[:, 0].numel()
+        inputs = pieces_of(self.inputs, elements)
+        normalised = ((self._known(state, piece) - self.mean[piece]) / self.std[piece] for piece in inputs)
+        tokens = self.network.encode(chain(normalised, [self.statics.expand(batch, -1, -1, -1)]), day, hour, chance)
+        bases = (self._known(state, piece) for piece in inputs)
+        parts = [self._changed(base, tokens, piece) for base, piece in zip(bases, inputs, strict=True)]
+        if (direct := slice(self.inputs, len(self.mean))).start < direct.stop:
+            parts.append(self._changed(self.mean[direct], tokens, direct))
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def _known(self, state: Tensor, piece: slice) -> Tensor:
+        return torch.where(self.valid[piece] & ~state[:, piece].isnan(), state[:, piece], self.mean[piece])
+
+    def _changed(self, base: Tensor, tokens: Tensor, piece: slice) -> Tensor:
+        return base + self.scale[piece] * self.network.decode(tokens, piece)
 
     def constrain(self, state: Tensor) -> Tensor:
         """Within physical bounds, and NaN where the variable does not exist."""
-        return torch.where(self.valid, state.clamp(self.lower, self.upper), torch.nan)
+        return state.clamp(self.lower, self.upper).masked_fill_(~self.valid, torch.nan)

@@ -1,7 +1,11 @@
 """Training objectives."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from baguan.models.pieces import pieces_of
 
 
 def weighted_mae(prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
@@ -14,3 +18,30 @@ def weighted_mae(prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     weights = torch.where(missing, 0.0, weights)
     errors = (prediction - torch.where(missing, 0.0, target)).abs() * weights
     return (errors.sum(dim=(2, 3)) / weights.sum(dim=(2, 3)).clamp(min=1e-6)).mean(dim=1)
+
+
+class _StateMae(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, prediction: Tensor, target: Tensor, rows: Tensor, valid: Tensor, scale: Tensor) -> Tensor:
+        signs, sums, totals = torch.empty_like(prediction, dtype=torch.int8), [], []
+        for piece in pieces_of(prediction.shape[1], prediction[:, 0].numel()):
+            counted = valid[piece] & ~target[:, piece].isnan()
+            errors = torch.where(counted, prediction[:, piece] - target[:, piece], 0.0)
+            signs[:, piece] = errors.sign()
+            sums.append((errors.abs_().sum(dim=3) * rows).sum(dim=2))
+            totals.append((counted.sum(dim=3) * rows).sum(dim=2))
+        shares = 1 / (torch.cat(totals, dim=1).clamp(min=1e-6) * scale.flatten() * prediction.shape[1])
+        ctx.save_for_backward(signs, shares, rows)
+        return (torch.cat(sums, dim=1) * shares).sum(dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        signs, shares, rows = ctx.saved_tensors
+        factors = (gradient[:, None] * shares)[:, :, None, None] * rows[:, None]
+        return signs.to(factors.dtype).mul_(factors), None, None, None, None
+
+
+def state_mae(prediction: Tensor, target: Tensor, rows: Tensor, valid: Tensor, scale: Tensor) -> Tensor:
+    """`weighted_mae` of states divided by `scale` (channels, 1, 1), under the weights `rows` (rows,) where
+    `valid` (channels, rows, cols). It keeps a byte for each value, where the plain formula keeps several states."""
+    return _StateMae.apply(prediction, target, rows, valid, scale)

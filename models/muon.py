@@ -34,6 +34,8 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        from torch.distributed.tensor import DTensor, distribute_tensor  # It takes a second to import.
+
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for parameter in group["params"]:
@@ -42,6 +44,8 @@ class Muon(torch.optim.Optimizer):
                     state["momentum"] = torch.zeros_like(parameter)
                 state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM)
                 ahead = parameter.grad.lerp(state["momentum"], _MOMENTUM)
+                if isinstance(ahead, DTensor):  # Every rank works on the whole matrix, and keeps its shard.
+                    ahead = ahead.full_tensor()
                 # A convolution's filters are its rows; a stack of matrices is one tall matrix.
                 matrix = ahead.flatten(1) if ahead.ndim == 4 else ahead.flatten(0, -2)
                 by_shape[matrix.shape].append((parameter, matrix))
@@ -49,4 +53,9 @@ class Muon(torch.optim.Optimizer):
                 updates = orthogonalised(torch.stack([matrix for _, matrix in pairs]))
                 for (parameter, _), update in zip(pairs, updates, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
-                    parameter.sub_(update.reshape_as(parameter), alpha=group["lr"] * 0.2 * max(shape) ** 0.5)
+                    step = update.reshape(parameter.shape)
+                    if isinstance(parameter, DTensor):
+                        step = distribute_tensor(
+                            step, parameter.device_mesh, parameter.placements, src_data_rank=None
+                        )
+                    parameter.sub_(step, alpha=group["lr"] * 0.2 * max(shape) ** 0.5)

@@ -23,6 +23,8 @@ class Swin2SRShape:
     window: int
     detail_channels: int
     hour_of_day: bool
+    # A trunk that is shared by several variables has a head for each.
+    outputs: int = 1
 
 
 class ResidualGroup(nn.Module):
@@ -52,17 +54,20 @@ class Swin2SR(nn.Module):
         self.place_stem = nn.Conv2d(shape.place_channels, width, fine, fine)
         self.clock = nn.Linear(4, width, bias=False) if shape.hour_of_day else None
         self.body = nn.Sequential(*(ResidualGroup(shape, depth) for depth in shape.depths))
-        self.upsample = nn.Conv2d(width, shape.detail_channels * fine**2, 1)
-        self.patterns = nn.Conv2d(shape.place_channels, shape.detail_channels, 1)
+        self.upsample = nn.Conv2d(width, shape.outputs * shape.detail_channels * fine**2, 1)
+        self.patterns = nn.Conv2d(shape.place_channels, shape.outputs * shape.detail_channels, 1)
         nn.init.zeros_(self.upsample.weight)
         nn.init.zeros_(self.upsample.bias)  # type: ignore[arg-type]
 
-    def forward(self, coarse: Tensor, roughness: Tensor, place: Tensor, hour: Tensor) -> Tensor:
+    def forward(
+        self, coarse: Tensor, roughness: Tensor, place: Tensor, hour: Tensor, head: Tensor | None = None
+    ) -> Tensor:
         """Returns the normalised residual, (batch, 1, fine rows, fine cols).
 
         `coarse`: (batch, channels, rows, cols), normalised, with the halo.
         `roughness`: (channels, 1, 1), the typical size of its departures from a 3×3 mean.
         `place`: (batch, channels, fine rows, fine cols), statics and learned channels.
+        `head`: (batch,), which output each sample is for, if there are several.
         """
         # Fine detail follows from small differences between neighbours, which the full fields would drown.
         inner = coarse[:, :, 1:-1, 1:-1]
@@ -70,6 +75,16 @@ class Swin2SR(nn.Module):
         features = self.coarse_stem(torch.cat([inner, departures], dim=1)) + self.place_stem(place)
         if self.clock is not None:
             features = features + self.clock(harmonics(hour / 24, 2))[:, :, None, None]
-        amplitudes = F.pixel_shuffle(self.upsample(self.body(features)), self.shape.fine_stride)
+        amplitudes = F.pixel_shuffle(
+            self._of_head(self.upsample, self.body(features), head), self.shape.fine_stride
+        )
         # The weather sets how strongly each pattern that is fixed to the place shows, as a lapse rate does.
-        return (amplitudes * self.patterns(place)).sum(dim=1, keepdim=True)
+        return (amplitudes * self._of_head(self.patterns, place, head)).sum(dim=1, keepdim=True)
+
+    def _of_head(self, layer: nn.Conv2d, features: Tensor, head: Tensor | None) -> Tensor:
+        if head is None:
+            return layer(features)
+        assert layer.bias is not None
+        weight, bias = (p.flatten(1) if p.ndim > 1 else p[:, None] for p in (layer.weight, layer.bias))
+        weight, bias = (p.unflatten(0, (self.shape.outputs, -1)).index_select(0, head) for p in (weight, bias))
+        return torch.baddbmm(bias, weight, features.flatten(2)).unflatten(2, features.shape[2:])

@@ -4,9 +4,10 @@ zarr alone returns fill values for what is absent, so only the ledger says what 
 covers one channel over a run of whole shards, and is written after them.
 """
 
+import contextlib
 import json
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,8 +19,9 @@ from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
 from baguan.storage.periods import Times, describe_times
+from baguan.storage.shards import BrokenShard, ReadRange
 from baguan.storage.variables import Channel
-from baguan.storage.zarr_layout import MAX_TIMES_PER_SHARD, ORIGIN, ZarrLayout, open_array
+from baguan.storage.zarr_layout import MAX_TIMES_PER_SHARD, ORIGIN, ZarrLayout
 
 FORMAT_VERSION = 1
 # A static field is filed under this one time.
@@ -40,6 +42,14 @@ class Entry(NamedTuple):
     origin: Origin
 
 
+def _canonical(field: np.ndarray) -> np.ndarray:
+    """Without -0.0, and with one bit pattern for NaN, so that equal values digest equal."""
+    field = np.add(field, np.float32(0), dtype=np.float32, order="C")
+    if np.isnan(field.min()):
+        field[np.isnan(field)] = np.nan
+    return field
+
+
 class Archive:
     """Ledger pages are read once, so an instance sees one consistent state until `reload`."""
 
@@ -48,10 +58,9 @@ class Archive:
         self.grid = grid
         self.step_hours = step_hours
         self.attributes = attributes
-        self.layout = ZarrLayout(grid, step_hours)
+        self.layout = ZarrLayout(grid, step_hours, str(attributes.get("data")).startswith("synthetic"))
         self.data = folder / "data.zarr"
         self._pages: dict[tuple[str, int], dict[int, Entry]] = {}
-        self._arrays: dict[str, zarr.Array] = {}
 
     @classmethod
     def open(cls, folder: Folder) -> "Archive | None":
@@ -63,7 +72,6 @@ class Archive:
 
     def reload(self) -> None:
         self._pages.clear()
-        self._arrays.clear()
         self.__dict__.pop("_description", None)
 
     @cached_property
@@ -133,84 +141,80 @@ class Archive:
         times = np.asarray(times).tolist()
         return fingerprint([times, [entry.digest for entry in self._entries(channel, times)]])
 
-    def write(self, channel: Channel, times: Times, fields: np.ndarray, origins: Sequence[Origin]) -> None:
-        """Store `fields` (time, rows, cols), adding to or replacing what is there."""
-        position = {time: i for i, time in enumerate(np.asarray(times).tolist())}
-        # Adding zero turns -0.0 into 0.0, and NaNs get one bit pattern, so that equal values digest equal.
-        fields = np.where(np.isnan(fields), np.float32(np.nan), fields.astype(np.float32) + np.float32(0))
+    def write(
+        self, channel: Channel, times: Times, fields: Iterable[np.ndarray], origins: Sequence[Origin]
+    ) -> None:
+        """Store `fields`, each (rows, cols), adding to or replacing what is there."""
+        given = dict(
+            zip(np.asarray(times).tolist(), zip(map(_canonical, fields), origins, strict=True), strict=True)
+        )
         for shard, run in self.by_shard(times):
-            entries = {t: Entry(digest_field(fields[position[t]]), origins[position[t]]) for t in run}
-            self._write_shard(channel, shard, entries, fields[[position[time] for time in run]])
+            entries = {time: Entry(digest_field(given[time][0]), given[time][1]) for time in run}
+            self._write_shard(channel, shard, entries, {time: given[time][0] for time in run})
 
-    def _write_shard(self, channel: Channel, shard: int, new: dict[int, Entry], fields: np.ndarray) -> None:
+    def _write_shard(
+        self, channel: Channel, shard: int, new: dict[int, Entry], fields: dict[int, np.ndarray]
+    ) -> None:
         number, shard_times = self._page_number(next(iter(new))), self._shard_times(shard)
         with self._page_lease(channel, number) as lease:
-            self._pages.pop((channel.name, number), None)
-            page = self._page(channel, number)
+            page = self._read_page(channel, number)
+            self._pages[channel.name, number] = page
             kept = [time for time in self.stored(channel, shard_times) if time not in new]
             # Whatever is about to change leaves the ledger first, so a kill cannot leave a false entry.
             if outdated := page.keys() & set(shard_times) - set(kept):
                 page = {time: entry for time, entry in page.items() if time not in outdated}
                 self._save_page(channel, number, page)
-            block = np.full((len(shard_times), *self.grid.shape), np.nan, np.float32)
             if kept:
-                block[self._offsets(kept)] = self._verified(channel, kept, leased=True)
-            else:  # zarr reads a shard before it writes one, and would choke on a damaged one.
-                self.data.delete(self._shard_key(channel, shard))
-            block[self._offsets(list(new))] = fields
-            # Opened afresh: with a stale shape, times that another run has appended would be cut off.
-            self._arrays.pop(channel.variable.name, None)
-            array, first = self._array(channel), shard * self.layout.times_per_shard
-            if channel.variable.static:
-                array[...] = block[0]
-            else:
-                block = block[: array.shape[0] - first]
-                place: Any = (slice(first, first + len(block)), *self._level(channel))
-                array[place] = block
+                old = np.empty((len(kept), *self.grid.shape), np.float32)
+                self._read_verified(channel, kept, old, leased=True)
+                fields = fields | dict(zip(kept, old, strict=True))
+            by_offset = dict(zip(self._offsets(list(fields)), fields.values(), strict=True))
+            content = self.layout.codec(channel.variable.static).encode(by_offset)
+            # Not flushed: a shard that a power cut spoils fails its digests, and is made again.
+            self.data.write(self._shard_key(channel, shard), content, durable=False)
             lease.check()
             self._save_page(channel, number, page | new)
 
-    def read(self, channel: Channel, times: Times) -> np.ndarray:
+    def read(self, channel: Channel, times: Times, out: np.ndarray | None = None) -> np.ndarray:
         """(time, rows, cols), each field checked against its digest."""
-        times = np.asarray(times).tolist()
-        position = {time: i for i, time in enumerate(sorted(set(times)))}
-        blocks = [self._verified(channel, run) for _, run in self.by_shard(list(position))]
-        fields = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-        return fields if list(position) == times else fields[[position[time] for time in times]]
+        times = np.asarray(times, dtype=np.int64)
+        out = np.empty((len(times), *self.grid.shape), np.float32) if out is None else out
+        shards = self.layout.index(times) // self.layout.times_per_shard
+        for shard in np.unique(shards):
+            own = np.flatnonzero(shards == shard)
+            if own[-1] - own[0] + 1 == len(own):
+                self._read_verified(channel, times[own].tolist(), out[own[0] : own[-1] + 1])
+            else:
+                out[own] = self.read(channel, times[own])
+        return out
 
     def read_window(self, channel: Channel, time: int, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         """Some rows and columns of one field, decoding only the tiles that hold them."""
         self._entries(channel, [time])
-        window = self._decode(channel, (self.layout.index(time), *self._level(channel), rows, cols))
-        if window is None or np.isnan(window).all():  # Damaged, absent, or only masked: the whole field tells.
-            return self._verified(channel, [time])[0][np.ix_(rows, cols)]
-        return window
+        try:
+            return self.layout.codec(False).decode_window(
+                self._ranges(channel, time), self._offsets([time])[0], rows, cols
+            )
+        except (BrokenShard, FileNotFoundError):
+            return self.read(channel, [time])[0][np.ix_(rows, cols)]
 
-    def _verified(self, channel: Channel, run: list[int], leased: bool = False) -> np.ndarray:
-        entries = self._entries(channel, run)
-        if channel.variable.static:
-            fields = self._decode(channel, (slice(None), slice(None)))
-            fields = None if fields is None else fields[None]
-        else:
-            indices = self.layout.index(np.array(run))
-            fields = self._decode(channel, (slice(int(indices[0]), int(indices[-1]) + 1), *self._level(channel)))
-            if fields is not None and len(fields) > len(run):
-                fields = fields[indices - indices[0]]
-        if fields is not None and [digest_field(field) for field in fields] == [e.digest for e in entries]:
-            return fields
+    def _ranges(self, channel: Channel, time: int) -> ReadRange:
+        shard = self.layout.index(time) // self.layout.times_per_shard
+        return partial(self.data.read_range, self._shard_key(channel, shard))
+
+    def _read_verified(self, channel: Channel, run: list[int], out: np.ndarray, leased: bool = False) -> None:
+        expected = [entry.digest for entry in self._entries(channel, run)]
+        with contextlib.suppress(BrokenShard, FileNotFoundError):
+            self.layout.codec(channel.variable.static).decode(
+                self._ranges(channel, run[0]), self._offsets(run), out
+            )
+            if [digest_field(field) for field in out] == expected:
+                return
         if leased:
-            self._condemn(channel, run)
+            self._condemn(channel, sorted(set(run)))
         # A refresh may have swapped the shard between the reads of its index and of its tiles.
         with self._page_lease(channel, self._page_number(run[0])):
-            self._arrays.pop(channel.variable.name, None)
-            return self._verified(channel, run, leased=True)
-
-    def _decode(self, channel: Channel, selection: Any) -> np.ndarray | None:
-        array = self._array(channel)
-        try:
-            return np.asarray(array.oindex[selection])
-        except (ValueError, RuntimeError):  # A checksum or the decompressor objects.
-            return None
+            self._read_verified(channel, run, out, leased=True)
 
     def _condemn(self, channel: Channel, run: list[int]) -> NoReturn:
         """Strike a damaged shard from the ledger, so that the next run rebuilds it."""
@@ -218,8 +222,7 @@ class Archive:
         when = "" if channel.variable.static else f" at {describe_times(run, self.step_hours)}"
         what = f"{channel.name}{when} in {self.data.url}"
         expected = self._entries(channel, run)
-        del self._pages[channel.name, number]
-        page = self._page(channel, number)
+        page = self._read_page(channel, number)
         if [page.get(time) for time in run] != expected:
             raise DamagedData(f"Another run changed {what} while this one read it. Run the command again.")
         lost = set(self._shard_times(self.layout.index(run[0]) // self.layout.times_per_shard))
@@ -243,8 +246,8 @@ class Archive:
         hours = self.layout.times_per_shard * self.step_hours
         return range(ORIGIN + shard * hours, ORIGIN + (shard + 1) * hours, self.step_hours)
 
-    def _offsets(self, times: list[int]) -> np.ndarray:
-        return self.layout.index(np.array(times)) % self.layout.times_per_shard
+    def _offsets(self, times: list[int]) -> list[int]:
+        return (self.layout.index(np.array(times)) % self.layout.times_per_shard).tolist()
 
     def _level(self, channel: Channel) -> tuple[int, ...]:
         return () if channel.level is None else (self._description["levels"].index(channel.level),)
@@ -262,15 +265,6 @@ class Archive:
         options = self.data.storage_options or None
         return zarr.open_group(self.data.url, mode=mode, storage_options=options, use_consolidated=False)
 
-    def _array(self, channel: Channel) -> zarr.Array:
-        name = channel.variable.name
-        if name not in self._arrays:
-            try:
-                self._arrays[name] = open_array(self._group("r+"), name)
-            except (KeyError, FileNotFoundError) as error:
-                raise NotReady(f"{self.data.url} has lost '{name}'. `baguan run` rebuilds it.") from error
-        return self._arrays[name]
-
     def _page_number(self, time: int) -> int:
         return self.layout.index(time) // MAX_TIMES_PER_SHARD
 
@@ -280,12 +274,16 @@ class Archive:
     def _page(self, channel: Channel, number: int) -> dict[int, Entry]:
         key = (channel.name, number)
         if key not in self._pages:
-            try:
-                rows = json.loads(self.folder.read(f"ledger/{channel.name}/{number}.json"))
-                self._pages[key] = {time: Entry(digest, Origin(*origin)) for time, digest, *origin in rows}
-            except (FileNotFoundError, ValueError, TypeError):  # An unreadable page vouches for nothing.
-                self._pages[key] = {}
+            # Not overwritten: another thread may have saved a newer page while this one was read.
+            self._pages.setdefault(key, self._read_page(channel, number))
         return self._pages[key]
+
+    def _read_page(self, channel: Channel, number: int) -> dict[int, Entry]:
+        try:
+            rows = json.loads(self.folder.read(f"ledger/{channel.name}/{number}.json"))
+            return {time: Entry(digest, Origin(*origin)) for time, digest, *origin in rows}
+        except (FileNotFoundError, ValueError, TypeError):  # An unreadable page vouches for nothing.
+            return {}
 
     def _save_page(self, channel: Channel, number: int, page: dict[int, Entry]) -> None:
         rows = [[time, entry.digest, *entry.origin] for time, entry in sorted(page.items())]

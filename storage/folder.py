@@ -1,6 +1,7 @@
 """A folder on any fsspec file system, with whole-file writes that are never seen half done."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -85,6 +86,15 @@ class Folder:
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(self.locate(name))
 
+    def read_range(self, name: str, start: int, end: int | None) -> bytes:
+        """A negative start counts from the end."""
+        try:
+            return self.fs.cat_file(self.locate(name), start=start, end=end)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # S3's answer to a range beyond the end.
+                return b""
+            raise
+
     def read_json(self, name: str) -> Any:
         """None if the file is absent."""
         try:
@@ -94,10 +104,10 @@ class Folder:
         except ValueError as error:
             raise DamagedData(f"{self.locate(name)} is damaged. Delete it and run again.") from error
 
-    def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
+    def write(self, name: str, data: bytes | memoryview, *, durable: bool = True) -> None:
         """`durable` also protects against power loss, at the cost of a flush to disk."""
         if not self.is_local:
-            self.fs.pipe_file(self.locate(name), data)
+            self.fs.pipe_file(self.locate(name), bytes(data))
             return
         target = Path(self.locate(name))
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 class Output:
     folder: Folder
     task: str
-    _written: dict[str, dict[str, Any]] = field(default_factory=dict)
+    written: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def manifest(self) -> dict[str, Any] | None:
         """None unless the output is complete, with every file present at its recorded size."""
@@ -51,12 +51,12 @@ class Output:
     def begin(self) -> None:
         self.folder.delete(MANIFEST)
         self.folder.sweep()
-        self._written = {}
+        self.written = {}
 
     def write(self, name: str, data: bytes) -> None:
         self.folder.write(name, data)
-        self._written[name] = {"bytes": len(data), "digest": digest_bytes(data)}
+        self.written[name] = {"bytes": len(data), "digest": digest_bytes(data)}
 
     def commit(self, inputs: dict[str, Any]) -> None:
-        manifest = {"format": FORMAT_VERSION, "inputs": inputs, "files": self._written}
+        manifest = {"format": FORMAT_VERSION, "inputs": inputs, "files": self.written}
         self.folder.write_json(MANIFEST, manifest | {"digest": fingerprint(manifest)})

@@ -9,9 +9,11 @@ import numpy as np
 from baguan.storage.archive import Archive
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.periods import Times
+from baguan.storage.ssd import SsdTier
+from baguan.storage.threads import in_parallel
 from baguan.storage.variables import Channel
 
-_BLOCK_BYTES = 64e6
+_BLOCK_BYTES, _THREADED_BYTES = 64e6, 500e3
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Series:
     channels: Sequence[Channel]
     times: np.ndarray
     repair: Callable[[np.ndarray], np.ndarray] | None = None
+    ssd: SsdTier | None = None
     _held: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -39,33 +42,56 @@ class Series:
         positions = np.searchsorted(self.times, times).clip(max=len(self) - 1)
         return self.times[positions] == times
 
+    def digests(self, time: int) -> list[str]:
+        return [entry.digest for channel in self.channels if (entry := self.archive.entry(channel, time))]
+
+    @property
+    def held(self) -> bool:
+        return self._held is not None
+
     def hold(self) -> None:
         """Keep everything in memory from now on."""
-        held = np.empty((len(self), len(self.channels), *self.archive.grid.shape), np.float32)
-        for times, states in self.blocks():
-            held[np.searchsorted(self.times, times)] = states
-        self._held = held
+        self._held = self.read(self.times)
 
-    def read(self, times: Times) -> np.ndarray:
+    def read(self, times: Times, channels: slice = slice(None)) -> np.ndarray:
         """(time, channel, rows, cols)."""
         if not self.has(times).all():
             raise KeyError("A time outside the series was asked for.")
         if self._held is not None:
-            return self._held[np.searchsorted(self.times, times)]
-        states = np.stack([self.archive.read(channel, times) for channel in self.channels], axis=1)
+            return self._held[:, channels][np.searchsorted(self.times, times)]
+        wanted = self.channels[channels]
+        states = np.empty((len(times), len(wanted), *self.archive.grid.shape), np.float32)
+        if self.ssd is None or len(wanted) < len(self.channels):
+            self._from_archive(wanted, times, states)
+        else:
+            for time, state in zip(np.asarray(times).tolist(), states, strict=True):
+                if not self.ssd.read(self.digests(time), state):
+                    self._from_archive(wanted, [time], state[None])
+                    self.ssd.offer(self.digests(time), state)
         return self.repair(states) if self.repair else states
 
-    def read_window(self, time: int, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
+    def _from_archive(self, channels: Sequence[Channel], times: Times, out: np.ndarray) -> None:
+        worthwhile = out[:, :1].nbytes > _THREADED_BYTES or not self.archive.folder.is_local
+        list(
+            in_parallel(
+                lambda i: self.archive.read(channels[i], times, out[:, i]), range(len(channels)), worthwhile
+            )
+        )
+
+    def read_window(
+        self, time: int, rows: np.ndarray, cols: np.ndarray, channels: slice = slice(None)
+    ) -> np.ndarray:
         """(channel, len(rows), len(cols))."""
         if self._held is not None:
-            return self._held[np.searchsorted(self.times, time)].take(rows, axis=1).take(cols, axis=2)
-        windows = []
-        for channel in self.channels:
+            return self._held[np.searchsorted(self.times, time), channels].take(rows, axis=1).take(cols, axis=2)
+
+        def one(channel: Channel) -> np.ndarray:
             window = self.archive.read_window(channel, time, rows, cols)
             if self.repair and np.isnan(window).any():
-                window = self.repair(self.archive.read(channel, [time]))[0][np.ix_(rows, cols)]
-            windows.append(window)
-        return np.stack(windows)
+                return self.repair(self.archive.read(channel, [time]))[0][np.ix_(rows, cols)]
+            return window
+
+        return np.stack(list(in_parallel(one, self.channels[channels])))
 
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Every time and its state, in order, a bounded number of bytes at once."""

@@ -12,6 +12,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 
 from baguan.storage.grid import Grid
 from baguan.storage.periods import parse_time
+from baguan.storage.shards import ShardCodec
 from baguan.storage.variables import Variable
 
 # ERA5 begins here. With a fixed origin, earlier dates can be added without moving any stored field.
@@ -20,6 +21,7 @@ MAX_TIMES_PER_SHARD = 512
 _SHARD_BYTES = 20e6
 _CHUNK_BYTES = 250e3
 _TILE_POINTS = 256
+_LARGE_POINTS = 100_000
 
 COORDINATE_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "time": {"standard_name": "time", "axis": "T"},
@@ -37,10 +39,19 @@ def _power_of_two_within(value: float, most: int) -> int:
 class ZarrLayout:
     grid: Grid
     step_hours: int
+    synthetic: bool = False
 
     @property
     def times_per_shard(self) -> int:
         return _power_of_two_within(_SHARD_BYTES / (4 * math.prod(self.grid.shape)), MAX_TIMES_PER_SHARD)
+
+    def codec(self, static: bool) -> ShardCodec:
+        """Large real fields take LZ4, which reads three times as fast as Zstandard and is a sixth larger."""
+        rows, cols = (math.ceil(size / math.ceil(size / _TILE_POINTS)) for size in self.grid.shape)
+        times = 1 if static else self.times_per_shard
+        compact = self.synthetic or math.prod(self.grid.shape) < _LARGE_POINTS
+        times_per_chunk = _power_of_two_within(_CHUNK_BYTES / (4 * rows * cols), times)
+        return ShardCodec(self.grid.shape, (rows, cols), times, times_per_chunk, "zstd" if compact else "lz4")
 
     def index(self, time: Any) -> Any:
         return (time - ORIGIN) // self.step_hours
@@ -85,15 +96,14 @@ class ZarrLayout:
         consolidate(group.store)
 
     def _create(self, group: zarr.Group, variable: Variable) -> None:
-        counts = [math.ceil(size / _TILE_POINTS) for size in self.grid.shape]
-        tile = [math.ceil(size / count) for size, count in zip(self.grid.shape, counts, strict=True)]
-        times_per_chunk = _power_of_two_within(_CHUNK_BYTES / (4 * math.prod(tile)), self.times_per_shard)
+        codec = self.codec(variable.static)
+        tile, counts = codec.tile, codec.counts[1:]
         # Each axis: its name, chunk size and shard size.
         axes = [("latitude", tile[0], tile[0] * counts[0]), ("longitude", tile[1], tile[1] * counts[1])]
         if variable.on_levels:
             axes.insert(0, ("level", 1, 1))
         if not variable.static:
-            axes.insert(0, ("time", times_per_chunk, self.times_per_shard))
+            axes.insert(0, ("time", codec.times_per_chunk, codec.times))
         names, chunks, shards = zip(*axes, strict=True)
         group.create_array(
             variable.name,
@@ -102,7 +112,8 @@ class ZarrLayout:
             chunks=chunks,
             shards=shards,
             fill_value=np.nan,
-            compressors=[BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()],
+            # Fields that were packed or rounded have idle low bits, which only a shuffle of bits gathers.
+            compressors=[BloscCodec(cname=codec.compressor, clevel=1, shuffle="bitshuffle"), Crc32cCodec()],
             dimension_names=names,
             attributes=variable.attributes(),
         )

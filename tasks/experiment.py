@@ -1,9 +1,11 @@
 """The data of one run: which channels, from which archives, in which periods."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
+from baguan.models.speed import accelerate
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
@@ -12,6 +14,8 @@ from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.settings import Runtime
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,13 @@ def choose_device(runtime: Runtime) -> torch.device:
     if runtime.device == "cuda" and not torch.cuda.is_available():
         raise BaguanError("`runtime.device` is cuda, but PyTorch sees no GPU. Set it to auto or cpu.")
     return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def on_device(model: Model, runtime: Runtime, device: torch.device | None = None) -> Model:
+    """Moved to the device, and made as fast and lean as the runtime settings ask."""
+    device = device or choose_device(runtime)
+    gpu = device.type == "cuda"
+    bfloat16 = gpu and torch.cuda.is_bf16_supported(False) if runtime.bfloat16 == "auto" else runtime.bfloat16
+    compiled = gpu if runtime.compile == "auto" else runtime.compile
+    accelerate(model, bfloat16=bfloat16, recompute=runtime.recompute, compiled=compiled)
+    return model.to(device)

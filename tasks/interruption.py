@@ -7,7 +7,7 @@ checks that they are still its own. So the work runs on another thread, and is a
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -29,9 +29,19 @@ def stop_point() -> None:
         raise Stopped
 
 
+@contextlib.contextmanager
+def stopping_on(event: threading.Event) -> Iterator[None]:
+    """For work that no signal reaches, as on a Dask worker: `stoppable` then raises `Stopped`."""
+    token = _asked.set(event)
+    try:
+        yield
+    finally:
+        _asked.reset(token)
+
+
 def stoppable(work: Callable[[], Result], save: Callable[[], None]) -> Result:
     """If this call is interrupted, `work` ends at its next stop point and `save` is called."""
-    asked = threading.Event()
+    asked = _asked.get(None) or threading.Event()
 
     def guarded() -> Result:
         _asked.set(asked)

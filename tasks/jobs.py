@@ -27,6 +27,9 @@ class Job(ABC):
     def run(self, reporter: Reporter) -> bool:
         """Finish the job. Returns False if there was nothing to do."""
 
+    def look_again(self) -> None:  # noqa: B027
+        """Forget what was seen in storage, since another process has worked on it."""
+
 
 class OutputJob(Job):
     """A job whose result is one folder, named by the fingerprint of its inputs."""

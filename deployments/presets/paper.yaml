@@ -19,6 +19,7 @@ superres:
     hour_of_day: false
   tile: 48
   overlap: 0.25
+  trunk_steps: 0
   steps: 50000
   batch: 32  # Four on each of eight GPUs.
   optimiser: adamw
@@ -32,6 +33,9 @@ superres:
   validations: 25
   validation_samples: 512
   keep: last
+
+synthesis:
+  precision: exact
 
 forecaster:
   network:
@@ -91,3 +95,7 @@ runtime:
   memory_gb: 4
   checkpoint_seconds: 1800
   replay_checkpoint_gb: 8
+  prefetch_gb: 18
+  ranks: auto
+  parallel: fsdp
+  recompute: true

@@ -12,6 +12,7 @@ superres:
     hour_of_day: true
   tile: 8
   overlap: 0.25
+  trunk_steps: 0
   steps: 1200
   batch: 16
   optimiser: muon
@@ -25,6 +26,9 @@ superres:
   validations: 10
   validation_samples: 512
   keep: best
+
+synthesis:
+  precision: grib
 
 forecaster:
   network:

@@ -15,6 +15,8 @@ from baguan.storage.errors import require_format
 from baguan.storage.grid import Grid
 from baguan.storage.outputs import Output
 from baguan.storage.variables import Channel
+from baguan.tasks.experiment import on_device
+from baguan.tasks.settings import Runtime
 from baguan.tasks.training.settings import ForecasterNetwork
 
 FORMAT_VERSION = 1
@@ -65,7 +67,7 @@ class StoredForecaster:
     description: dict[str, Any]
 
 
-def load_forecaster(output: Output, device: torch.device) -> StoredForecaster:
+def load_forecaster(output: Output, runtime: Runtime, device: torch.device | None = None) -> StoredForecaster:
     description = json.loads(output.read(DESCRIPTION))
     require_format(description.get("format"), FORMAT_VERSION, output.folder.locate(DESCRIPTION))
     channels, grid = [Channel.from_json(c) for c in description["channels"]], Grid(**description["grid"])
@@ -75,4 +77,4 @@ def load_forecaster(output: Output, device: torch.device) -> StoredForecaster:
         )
     weights = safetensors.torch.load(output.read(WEIGHTS))
     model.load_state_dict({name: value.clone() for name, value in weights.items()}, assign=True)
-    return StoredForecaster(model.to(device).eval(), channels, grid, description)
+    return StoredForecaster(on_device(model, runtime, device).eval(), channels, grid, description)

@@ -20,6 +20,8 @@ def calendar(times: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
 def rollout(model: Forecaster, initial: np.ndarray, times: np.ndarray, steps: int) -> Iterator[Tensor]:
     """From `initial` (starts, channels or inputs, rows, cols) at `times`, the states after each lead."""
     state = torch.from_numpy(initial).to(model.mean.device)
+    del initial  # At 0.1° each state that is kept alive is 2.1 GB.
     for step in range(steps):
-        state = model.constrain(model(state, *calendar(times + step * LEAD_HOURS, state.device)))
+        state = model(state, *calendar(times + step * LEAD_HOURS, state.device))
+        state = model.constrain(state)
         yield state

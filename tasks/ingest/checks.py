@@ -13,7 +13,9 @@ class BadField(BaguanError):
 
 def checked(values: np.ndarray, variable: Variable, grid: Grid) -> np.ndarray:
     """The field as it is stored: small negative accumulations, which packing leaves, become zero."""
-    lowest, highest = np.nanmin(values), np.nanmax(values)
+    lowest, highest = values.min(), values.max()
+    if np.isnan(lowest):
+        lowest, highest = np.nanmin(values), np.nanmax(values)
     low, high = variable.plausible
     too_low, too_high = low is not None and lowest < low, high is not None and highest > high
     if too_low or too_high or np.isinf([lowest, highest]).any():

@@ -154,8 +154,12 @@ def read_grib(path: Path, fields: Sequence[Field]) -> Iterator[tuple[Field, np.n
             message = eccodes.codes_new_from_message(file.read(length))
             try:
                 eccodes.codes_set(message, "missingValue", _MISSING)
-                values = eccodes.codes_get_values(message)
-                values[values == _MISSING] = np.nan
+                plain = eccodes.codes_get(message, "packingType") in ("grid_simple", "grid_ccsds")
+                values = (
+                    eccodes.codes_get_float_array(message, "values") if plain else eccodes.codes_get_values(message)
+                )
+                if not plain or eccodes.codes_get(message, "bitmapPresent"):
+                    values[values >= _MISSING / 2] = np.nan
                 yield field, _as_rows(message, values)
             finally:
                 eccodes.codes_release(message)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import eccodes
 import numpy as np
 
 from baguan.storage.archive import Origin
@@ -18,6 +19,8 @@ from baguan.tasks.ingest.geometry import Geometry, UnusableGrid
 from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.regrid import Regridder
 from baguan.tasks.ingest.units import conversion
+
+_GRIB_THREADS = "ECCODES_THREADS" in eccodes.codes_get_features(eccodes.CODES_FEATURES_ENABLED).split()
 
 
 class Located(NamedTuple):
@@ -65,6 +68,11 @@ class Inventory:
         self._regridders: dict[tuple[object, ...], Regridder | str] = {}
         self._by_geometry: dict[tuple[Geometry, bool], Regridder | str] = {}
 
+    @property
+    def threadsafe(self) -> bool:
+        """Whether `read` may run on several threads. The NetCDF library and unpacking may not."""
+        return _GRIB_THREADS and all(file.format == "grib" and not file.member for file in self.files)
+
     def close(self) -> None:
         for file in self.files:
             file.close()
@@ -98,16 +106,17 @@ class Inventory:
                 regrid = self._regridder(file.scan.geometries[field.geometry], variable.categorical)
                 factor, offset = conversion(field.units, variable) or (np.nan, np.nan)
                 assert isinstance(regrid, Regridder)
-                values[Located(file, field)] = regrid(raw).astype(np.float64, copy=False) * factor + offset
+                exact = (factor, offset) == (1, 0) and raw.dtype.kind == "f" and not variable.accumulation_hours
+                values[Located(file, field)] = regrid(raw) if exact else regrid(raw).astype(float) * factor + offset
         result = {}
         for time, terms in derivations.items():
             what = channel.name if variable.static else f"{channel.name} at {format_time(time)}"
-            parts = [term.sign * _agreed(term.copies, values, variable, what) for term in terms]
-            total = sum(parts[1:], parts[0])
-            if np.isnan(total).all():
+            first, *rest = (_agreed(term.copies, values, variable, what) for term in terms)
+            total = sum((term.sign * part for term, part in zip(terms[1:], rest, strict=True)), first)
+            if np.isnan(total.flat[0]) and np.isnan(total).all():
                 continue
             try:
-                result[time] = checked(total, variable, self.grid).astype(np.float32)
+                result[time] = checked(total, variable, self.grid).astype(np.float32, copy=False)
             except BadField as error:
                 raise BadField(f"In {terms[0].copies[0].file}, {what} {error}.") from None
         return result

@@ -51,9 +51,9 @@ class RefreshJob(IngestJob):
         both = {c: np.union1d(times, superseded.get(c, times)) for c, times in self._absent.items()}
         return {channel: times for channel, times in both.items() if len(times)}
 
-    def _look_again(self) -> None:
+    def look_again(self) -> None:
         self.__dict__.pop("_absent", None)
-        super()._look_again()
+        super().look_again()
 
     def _fill(self, reporter: Reporter) -> bool:
         step = self.ingest.step_hours

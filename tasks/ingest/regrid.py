@@ -35,8 +35,11 @@ class Regridder:
             self._across = along(longitudes, float(np.median(gaps)) if len(gaps) else own.lon_step)
         one_each = all((np.diff(axis.indptr) == 1).all() for axis in (self._down, self._across))
         self._picks = (self._down.indices, self._across.indices) if one_each and not self._reduced else None
+        self._in_order = self._picks and all((np.diff(picks) == 1).all() for picks in self._picks)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
+        if self._picks and self._in_order:
+            return values[tuple(slice(picks[0], picks[-1] + 1) for picks in self._picks)]
         if self._picks:
             return values.take(self._picks[0], axis=0).take(self._picks[1], axis=1)
         present = ~np.isnan(values)

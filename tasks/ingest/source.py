@@ -40,6 +40,7 @@ class Surroundings:
 
 class Source(ABC):
     simulated: ClassVar[bool] = False
+    has_queue: ClassVar[bool] = False
 
     def __init__(self, settings: Any, surroundings: Surroundings) -> None:
         self.settings, self.run = settings, surroundings

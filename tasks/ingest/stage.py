@@ -1,11 +1,12 @@
 """The ingest stage: one source into its archive, a calendar partition at a time."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,9 +18,10 @@ from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
 from baguan.storage.periods import Period, describe_times, format_time, split_by_calendar
 from baguan.storage.series import Series
+from baguan.storage.threads import in_parallel
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.checks import BadField
-from baguan.tasks.ingest.inventory import Inventory, origin_of
+from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.source import Source, Surroundings, Wanted
 from baguan.tasks.jobs import Job, State
 from baguan.tasks.reporter import Reporter
@@ -92,6 +94,14 @@ class Ingest:
         return Series(self.archive, channels, times)
 
 
+class _Piece(NamedTuple):
+    """The times of one shard, and how those that the files can give are made."""
+
+    channel: Channel
+    times: list[int]
+    derived: dict[int, list[Term]]
+
+
 class IngestJob(Job):
     stage = Stage.INGEST
 
@@ -125,7 +135,7 @@ class IngestJob(Job):
         todo, total = (sum(map(len, wanted.values())) for wanted in (self.lacking, self.wanted))
         return "done" if not todo else "partial" if todo < total else "pending"
 
-    def _look_again(self) -> None:
+    def look_again(self) -> None:
         self.ingest.archive.reload()
         self.__dict__.pop("lacking", None)
 
@@ -134,7 +144,7 @@ class IngestJob(Job):
             return False
         archive = self.ingest.archive
         with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
-            self._look_again()
+            self.look_again()
             if not self.lacking:
                 return False
             archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
@@ -152,26 +162,40 @@ class IngestJob(Job):
         return True
 
     def _store_deliveries(self, lacking: Wanted, reporter: Reporter) -> None:
-        done, total = 0, sum(map(len, lacking.values()))
+        archive, done, total = self.ingest.archive, 0, sum(map(len, lacking.values()))
         with contextlib.closing(self.ingest.source.deliver(lacking, reporter)) as deliveries:
             for inventory, part in deliveries:
-                for channel, times in part.items():
-                    for _, run in self.ingest.archive.by_shard(times):
-                        self._store(inventory, channel, run, reporter)
-                        done += len(run)
-                        reporter.progress(done, total, channel.name)
+                # Channels take turns, since the threads of one would wait for its ledger.
+                runs = [[(c, run) for _, run in archive.by_shard(times)] for c, times in part.items()]
+                pieces = [
+                    _Piece(
+                        channel, run, {time: terms for time in run if (terms := inventory.derive(channel, time))}
+                    )
+                    for channel, run in filter(None, itertools.chain(*itertools.zip_longest(*runs)))
+                ]
+                threaded = inventory.threadsafe and partition_unit(archive.grid) == "M"
+                with contextlib.closing(in_parallel(partial(self._store, inventory), pieces, threaded)) as stored:
+                    for piece, times in zip(pieces, stored, strict=True):
+                        self._mind_missing(inventory, piece, times, reporter)
+                        done += len(piece.times)
+                        reporter.progress(done, total, piece.channel.name)
 
-    def _store(self, inventory: Inventory, channel: Channel, times: list[int], reporter: Reporter) -> None:
-        archive, step = self.ingest.archive, self.ingest.step_hours
-        derived = {time: terms for time in times if (terms := inventory.derive(channel, time))}
-        fields = inventory.read(channel, derived)
-        origins = {time: origin_of(terms) for time, terms in derived.items()}
-        if channel.variable.static and fields and (date := derived[STATIC_TIME][0].copies[0].field.time):
-            origin = origins[STATIC_TIME]
-            origins[STATIC_TIME] = origin._replace(label=f"{origin.label} at {format_time(date)}")
-        if fields:
-            archive.write(channel, list(fields), np.stack(list(fields.values())), [origins[t] for t in fields])
-        if not (missing := [time for time in times if time not in fields]):
+    def _store(self, inventory: Inventory, piece: _Piece) -> list[int]:
+        """Returns the times that could be stored."""
+        fields = inventory.read(piece.channel, piece.derived)
+        origins = [origin_of(piece.derived[time]) for time in fields]
+        if (
+            piece.channel.variable.static
+            and fields
+            and (date := piece.derived[STATIC_TIME][0].copies[0].field.time)
+        ):
+            origins = [origins[0]._replace(label=f"{origins[0].label} at {format_time(date)}")]
+        self.ingest.archive.write(piece.channel, list(fields), fields.values(), origins)
+        return list(fields)
+
+    def _mind_missing(self, inventory: Inventory, piece: _Piece, stored: list[int], reporter: Reporter) -> None:
+        archive, step, (channel, times, derived) = self.ingest.archive, self.ingest.step_hours, piece
+        if not (missing := [time for time in times if time not in stored]):
             return
         problem = inventory.explain(channel, missing, step)
         if empty := [time for time in missing if time in derived]:
@@ -186,7 +210,9 @@ class IngestJob(Job):
             )
         if empty:
             reporter.warn(f"{problem} Accepted as gaps.")
-        self._accept_gaps(channel, {time: origins[time].token if time in origins else "" for time in missing})
+        self._accept_gaps(
+            channel, {time: origin_of(derived[time]).token if time in derived else "" for time in missing}
+        )
 
     def _accept_gaps(self, channel: Channel, tokens: dict[int, str]) -> None:
         gaps = self._gaps()

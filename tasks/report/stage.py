@@ -1,7 +1,6 @@
 """The report stage: one self-contained HTML page."""
 
 import json
-from collections import deque
 from collections.abc import Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,6 @@ import numpy as np
 
 from baguan.storage.archive import STATIC_TIME
 from baguan.storage.periods import format_time
-from baguan.tasks.experiment import choose_device
 from baguan.tasks.forecast.model_files import CURVE, load_forecaster
 from baguan.tasks.forecast.rollout import rollout
 from baguan.tasks.jobs import OutputJob
@@ -63,17 +61,17 @@ class ReportJob(OutputJob):
         truth = experiment.real(self.scorecard.scored[0].period)
         steps = next(steps for steps in (4, 3, 2, 1, 0) if not steps or len(starts_with_targets(truth, steps)))
         start = starts_with_targets(truth, steps)[:1] if steps else truth.times[:1]
-        model = load_forecaster(self.forecasters[-1].output, choose_device(experiment.runtime)).model
-        initial = truth.read(start)
-        states = deque(rollout(model, initial, start, steps), maxlen=1)
-        forecast = (states[0].cpu().numpy() if states else initial)[0]
+        model = load_forecaster(self.forecasters[-1].output, experiment.runtime).model
         index = next((i for name in ("t2m", "msl", "z_500") for i, c in enumerate(channels) if c.name == name), 0)
-        analysis = np.where(np.isnan(forecast[index]), np.nan, truth.read(start + LEAD_HOURS * steps)[0, index])
+        analysis = forecast = truth.read(start + LEAD_HOURS * steps, slice(index, index + 1))[0, 0]
+        for state in rollout(model, truth.read(start), start, steps):
+            forecast = state[0, index].cpu().numpy().copy()
+        analysis = np.where(np.isnan(forecast), np.nan, analysis)
         masks = [channel for channel in experiment.statics if channel.name == "lsm"]
         land = experiment.fine.archive.read(masks[0], [STATIC_TIME])[0] if masks else None
         title = f"{channels[index].variable.long_name}, {LEAD_HOURS * steps} h after {format_time(start[0])} UTC"
         title += " (simulated data)" if experiment.data_label == "simulated" else ""
-        return forecast_map(analysis, forecast[index], channels[index], experiment.grid, land, title)
+        return forecast_map(analysis, forecast, channels[index], experiment.grid, land, title)
 
     def build(self, reporter: Reporter) -> None:
         from baguan.tasks.report import figures  # Matplotlib takes a second to import.

@@ -3,21 +3,23 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import torch
 
 from baguan.storage.archive import STATIC_TIME
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import canonical_json
 from baguan.storage.series import Series
 from baguan.storage.variables import CATALOGUE, Channel
-from baguan.tasks.experiment import Experiment
+from baguan.tasks.experiment import Experiment, choose_device
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
-from baguan.tasks.statistics.climatology import ClimatologyFit
+from baguan.tasks.statistics.climatology import ClimatologyFit, climatology_at
 from baguan.tasks.statistics.moments import Moments
 
 LEAD_HOURS = 6
@@ -107,6 +109,7 @@ class Statistics:
             "statics": experiment.fine.series(experiment.statics).digest(),
         }
 
+    @cached_property
     def normalisation(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Means, deviations and deviations of the 6-hour change, each (channels, 1, 1). No deviation is zero."""
         summaries = [json.loads(job.output.read(SUMMARY)) for job in self.jobs]
@@ -124,6 +127,10 @@ class Statistics:
     def all_valid(self) -> np.ndarray:
         return np.stack([self.valid(index) for index in range(len(self.jobs))])
 
+    @cached_property
+    def statics_on_device(self) -> torch.Tensor:
+        return torch.from_numpy(self.standardised_statics()).to(choose_device(self.experiment.runtime))
+
     def standardised_statics(self) -> np.ndarray:
         """(statics, rows, cols) with zero mean and unit deviation, and zero where missing."""
         experiment = self.experiment
@@ -132,3 +139,29 @@ class Statistics:
         statics = experiment.fine.series(experiment.statics).read([STATIC_TIME])[0].astype(np.float64)
         centred = statics - np.nanmean(statics, axis=(1, 2), keepdims=True)
         return np.nan_to_num(centred / np.nanstd(statics, axis=(1, 2), keepdims=True).clip(min=1e-6)).astype("f4")
+
+
+class Climatologies:
+    """Coefficients are kept as far as they fit in `budget_bytes`; at 0.1° all 82 channels' take 60 GB."""
+
+    def __init__(self, statistics: Statistics, budget_bytes: float) -> None:
+        self._jobs, self._room, self._shape = statistics.jobs, budget_bytes, statistics.experiment.grid.shape
+        self._kept: dict[StatisticsJob, np.ndarray] = {}
+
+    def _coefficients(self, job: StatisticsJob) -> np.ndarray:
+        if job in self._kept:
+            return self._kept[job]
+        if (coefficients := job.climatology()).nbytes <= self._room:
+            self._kept[job], self._room = coefficients, self._room - coefficients.nbytes
+        return coefficients
+
+    def at(self, times: np.ndarray, channels: slice = slice(None)) -> np.ndarray:
+        """(time, channels, rows, cols)."""
+        states = np.empty((len(times), len(self._jobs[channels]), *self._shape), np.float32)
+        for index, job in enumerate(self._jobs[channels]):
+            states[:, index] = climatology_at(self._coefficients(job), times)
+        return states
+
+    @property
+    def has_annual_cycle(self) -> bool:
+        return self._coefficients(self._jobs[0]).shape[1] > 1

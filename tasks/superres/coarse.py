@@ -29,14 +29,11 @@ def _nearest_present(packed: bytes, shape: tuple[int, int], periodic: bool) -> t
 
 
 def fill_missing(fields: np.ndarray, periodic: bool) -> np.ndarray:
-    """Give each missing point of (..., rows, cols) its nearest value, so that NaN does not spread inland."""
-    missing = np.isnan(fields)
-    if not missing.any():
-        return fields
-    filled = fields.copy()
-    for index in map(tuple, np.argwhere(missing.any(axis=(-2, -1)))):
-        filled[index] = fields[index][_nearest_present(missing[index].tobytes(), fields.shape[-2:], periodic)]
-    return filled
+    """Give each missing point of (..., rows, cols) its nearest value, in place, so that NaN does not spread."""
+    for index in map(tuple, np.argwhere(np.isnan(fields.min(axis=(-2, -1))))):
+        field = fields[index]
+        field[:] = field[_nearest_present(np.isnan(field).tobytes(), field.shape, periodic)]
+    return fields
 
 
 def coarse_series(experiment: Experiment, period: Period) -> Series:

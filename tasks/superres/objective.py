@@ -1,79 +1,120 @@
 """What a super-resolution model learns: random tiles of one fine channel from all the coarse ones."""
 
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from baguan.models.downscaler import Downscaler
 from baguan.models.losses import weighted_mae
 from baguan.storage.series import Series
-from baguan.tasks.interruption import stop_point
-from baguan.tasks.training.trainer import Objective
+from baguan.tasks.training.objective import Draw, Objective
 
 Pair = tuple[Series, Series]
 _CALIBRATION_TILES = 128
 
 
+class Batch(NamedTuple):
+    windows: Tensor
+    starts: Tensor
+    hours: Tensor
+    # Which of the fine series' channels each tile is of.
+    heads: Tensor
+    targets: Tensor
+
+
 class Tiles(Objective):
-    """Latitude-weighted MAE, in units of bicubic interpolation's error on the training data."""
+    """Latitude-weighted MAE, in units of bicubic interpolation's error on the training data. If the fine series
+    have several channels, as for a trunk, each tile is of a random one. `valid`: (channels, rows, cols)."""
 
     model: Downscaler
 
-    def __init__(self, model: Downscaler, training: Pair, validation: Pair, validation_tiles: int) -> None:
-        self.model, self.training, self.validation = model, training, validation
-        self.validation_tiles = validation_tiles
-        latitude = torch.from_numpy(training[1].archive.grid.latitude_weights()).to(model.mean)
-        self.weights = (latitude[:, None] * model.valid).flatten()
+    def __init__(self, model: Downscaler, training: Pair, validation: Pair, valid: np.ndarray, tiles: int) -> None:
+        self.model, self.training, self.validation, self.validation_size = model, training, validation, tiles
+        self.device, self.valid = model.mean.device, torch.from_numpy(valid).to(model.mean.device)
+        self.latitude = torch.from_numpy(training[1].archive.grid.latitude_weights()).to(model.mean)
+        self.mean_weights = torch.stack(
+            [(mask.sum(dim=1) * self.latitude).sum() / mask.numel() for mask in self.valid]
+        )
+        if not all(series.held for series in training):
+            self.sample_bytes = 4 * len(training[0].channels) * len(model.row_cubic.T) * len(model.col_cubic.T)
 
-    def _draw(self, pair: Pair, randoms: list[np.random.Generator]) -> tuple[Tensor, ...]:
-        """Coarse windows, first tokens, hours, fine targets and their weights."""
+    def _read(self, pair: Pair, draws: np.ndarray, every_channel: bool = False) -> Batch:
+        """`draws`: (tiles, 4) uniform numbers, for the time, the row, the column and the channel."""
         (coarse, fine), rows, cols = pair, self.model.rows, self.model.cols
-        draws = [random.random(3) for random in randoms]
-        times = fine.times[[int(draw[0] * len(fine)) for draw in draws]]
-        starts = torch.tensor([(rows.random_start(draw[1]), cols.random_start(draw[2])) for draw in draws])
+        times, heads = (
+            fine.times[(draws[:, 0] * len(fine)).astype(int)],
+            (draws[:, 3] * len(self.valid)).astype(int),
+        )
+        starts = torch.tensor([(rows.random_start(row), cols.random_start(col)) for row, col in draws[:, 1:3]])
 
-        def cut(series: Series, row_indices: Tensor, col_indices: Tensor) -> Tensor:
-            places = zip(times.tolist(), row_indices.numpy(), col_indices.numpy(), strict=True)
-            return torch.from_numpy(np.stack([series.read_window(*place) for place in places])).to(self.weights)
+        def cut(series: Series, down: Tensor, across: Tensor, channels: Sequence[slice]) -> Tensor:
+            places = zip(times.tolist(), down.numpy(), across.numpy(), channels, strict=True)
+            return torch.from_numpy(np.stack([series.read_window(*place) for place in places]))
 
-        windows = cut(coarse, rows.coarse_indices(starts[:, 0]), cols.coarse_indices(starts[:, 1]))
-        targets = cut(fine, rows.fine_indices(starts[:, 0])[0], cols.fine_indices(starts[:, 1])[0])
-        points, real = (part.to(windows.device) for part in self.model.points(starts))
-        hours = torch.from_numpy(times % 24).to(windows.device)
-        return windows, starts, hours, targets, (self.weights[points] * real)[:, None]
+        every = [slice(None)] * len(draws)
+        windows = cut(coarse, rows.coarse_indices(starts[:, 0]), cols.coarse_indices(starts[:, 1]), every)
+        own = every if every_channel else [slice(head, head + 1) for head in heads]
+        targets = cut(fine, rows.fine_indices(starts[:, 0])[0], cols.fine_indices(starts[:, 1])[0], own)
+        return Batch(windows, starts, torch.from_numpy(times % 24), torch.from_numpy(heads), targets)
+
+    def _weights(self, starts: Tensor, heads: Tensor) -> Tensor:
+        points, real = (part.to(self.device) for part in self.model.points(starts))
+        counted = self.valid.flatten(1)[heads[:, None, None], points] & real
+        return (self.latitude[points // self.model.cols.fine] * counted)[:, None]
+
+    def _head(self, heads: Tensor) -> Tensor | None:
+        return heads if len(self.valid) > 1 else None
 
     def calibrate(self) -> None:
         """Set the model's scales of roughness and of the residual from training tiles."""
-        model, roughness, error, weight = self.model, [], 0.0, 0.0
-        for index in range(_CALIBRATION_TILES):
-            windows, _, _, targets, weights = self._draw(self.training, [np.random.default_rng([0, index])])
+        model, roughness, heads = self.model, [], torch.arange(len(self.valid), device=self.device)
+        error, weight = torch.zeros(2, len(heads), device=self.device)
+        for draw in np.random.default_rng(0).random((_CALIBRATION_TILES, 1, 4)):
+            batch = self._read(self.training, draw, every_channel=True)
+            windows, targets = batch.windows.to(self.device), batch.targets.to(self.device).transpose(0, 1)
             normalised = (windows - model.mean) / model.std
             departures = normalised[:, :, 1:-1, 1:-1] - F.avg_pool2d(normalised, 3, stride=1)
             roughness.append(departures.square().mean(dim=(0, 2, 3)))
-            error += (weights * (targets - model.interpolate(windows)).abs()).nansum().item()
-            weight += (weights * ~targets.isnan()).sum().item()
+            bicubic = model.interpolate(windows.expand(len(heads), -1, -1, -1), self._head(heads))
+            weights = self._weights(batch.starts.expand(len(heads), -1), heads)
+            error += (weights * (targets - bicubic).abs()).nansum(dim=(1, 2, 3))
+            weight += (weights * ~targets.isnan()).sum(dim=(1, 2, 3))
         model.roughness.copy_(torch.stack(roughness).mean(dim=0).sqrt().clamp(min=1e-3)[:, None, None])
-        model.scale.fill_(max(error / max(weight, 1e-9), 1e-4 * model.std[model.target].item()))
+        std = model.std if len(heads) > 1 else model.std[model.target, None]
+        model.scale.copy_(torch.maximum((error / weight.clamp(min=1e-9))[:, None, None], 1e-4 * std))
 
-    def _losses(self, pair: Pair, randoms: list[np.random.Generator], bicubic: bool = False) -> Tensor:
-        stop_point()
-        windows, starts, hours, targets, weights = self._draw(pair, randoms)
-        fields = self.model.interpolate(windows) if bicubic else self.model(windows, starts, hours)
-        errors = weighted_mae(fields, targets, weights) / self.model.scale
+    def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
+        for draw in draws:
+            yield partial(self._read, self.training, np.stack([random.random(4) for random in draw.randoms]))
+
+    def losses(self, batch: Batch, runner: nn.Module | None) -> Tensor:
+        """Without a runner, those of bicubic interpolation."""
+        windows, hours, heads, targets = (part.to(self.device) for part in batch[:1] + batch[2:])
+        weights, head = self._weights(batch.starts, heads), self._head(heads)
+        fields = runner(windows, batch.starts, hours, head) if runner else self.model.interpolate(windows, head)
+        errors = weighted_mae(fields, targets, weights) / self.model.scale_of(head).flatten()
         # A tile counts by its area, so one at the pole or mostly over missing sea counts little.
-        return errors * weights.mean(dim=(1, 2, 3)) / self.weights.mean()
+        return errors * weights.mean(dim=(1, 2, 3)) / self.mean_weights[heads]
 
-    def losses(self, slots: range, randoms: list[np.random.Generator]) -> Tensor:
-        return self._losses(self.training, randoms)
+    def _validation_batch(self, indices: Sequence[int]) -> Batch:
+        return self._read(
+            self.validation, np.stack([np.random.default_rng([1, index]).random(4) for index in indices])
+        )
 
-    def validate(self, at_once: int, bicubic: bool = False) -> float:
-        randoms = [np.random.default_rng([1, index]) for index in range(self.validation_tiles)]
-        batches = (randoms[first : first + at_once] for first in range(0, len(randoms), at_once))
-        return sum(self._losses(self.validation, batch, bicubic).sum().item() for batch in batches) / len(randoms)
+    def validation_losses(self, indices: Sequence[int]) -> Tensor:
+        return self.losses(self._validation_batch(indices), self.model)
 
     @torch.no_grad()
     def validation_errors(self, at_once: int) -> dict[str, float]:
-        """In physical units, on the same tiles."""
-        scale = self.model.eval().scale.item()
-        return {name: scale * self.validate(at_once, name == "bicubic") for name in ("model", "bicubic")}
+        """Of the `model` and of `bicubic` on the same tiles, in physical units."""
+        totals, size = {"model": 0.0, "bicubic": 0.0}, self.validation_size
+        for first in range(0, size, at_once):
+            batch = self._validation_batch(range(first, min(first + at_once, size)))
+            for name, runner in zip(totals, (self.model.eval(), None), strict=True):
+                totals[name] += self.losses(batch, runner).sum().item()
+        return {name: self.model.scale.item() * total / size for name, total in totals.items()}

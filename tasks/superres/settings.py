@@ -1,5 +1,7 @@
 """The settings of one channel's super-resolution model."""
 
+from typing import Literal
+
 from pydantic import Field, PositiveInt, model_validator
 
 from baguan.tasks.settings import Settings
@@ -26,3 +28,9 @@ class SuperresSettings(Optimisation):
     network: SuperresNetwork
     tile: int = Field(ge=4, description="Tokens along a tile's side; a token is 5×5 fine points at 5/2.")
     overlap: float = Field(ge=0.25, le=0.75, description="The share of a tile that its neighbour repeats.")
+
+
+class SynthesisSettings(Settings):
+    precision: Literal["grib", "exact"] = Field(
+        description="`grib` rounds to about 1/65,536 of each field's range, which halves the archive."
+    )

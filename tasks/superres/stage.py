@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -10,9 +11,10 @@ from baguan.models.downscaler import Downscaler
 from baguan.models.swin2sr import Swin2SR, Swin2SRShape
 from baguan.storage.grid import Grid
 from baguan.storage.series import hold_within
-from baguan.tasks.experiment import choose_device
+from baguan.tasks.experiment import choose_device, on_device
 from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS
 from baguan.tasks.reporter import Reporter
+from baguan.tasks.settings import Runtime
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.coarse import aligned_axes, paired_series
@@ -23,25 +25,27 @@ from baguan.tasks.training.trainer import seeded
 
 
 def build_downscaler(
-    settings: SuperresSettings, coarse: Grid, fine: Grid, channels: int, target: int, statics: int
+    settings: SuperresSettings, coarse: Grid, fine: Grid, channels: int, target: int | None, statics: int
 ) -> Downscaler:
-    """With fresh weights and neutral statistics."""
+    """With fresh weights and neutral statistics. Without a target, a trunk for all channels."""
     rows, cols = aligned_axes(coarse, fine, settings.tile)
     shape = Swin2SRShape(
         coarse_channels=channels,
         place_channels=statics + settings.network.learned_channels,
         coarse_stride=rows.coarse_stride,
         fine_stride=rows.fine_stride,
+        outputs=channels if target is None else 1,
         **settings.network.model_dump(exclude={"learned_channels"}),
     )
-    return Downscaler(Swin2SR(shape), rows, cols, target, statics)
+    return Downscaler(Swin2SR(shape), rows, cols, target or 0, statics)
 
 
-class SuperresJob(TrainingJob):
-    def __init__(self, statistics: Statistics, index: int, settings: SuperresSettings) -> None:
+class _TileJob(TrainingJob):
+    """Learns the fine channel `index`, or all of them."""
+
+    def __init__(self, statistics: Statistics, index: int | None, settings: SuperresSettings, subject: str) -> None:
+        super().__init__(statistics.experiment, settings, Stage.SUPERRES, subject)
         self.statistics, self.index, self.settings = statistics, index, settings
-        self.channel = statistics.experiment.channels[index]
-        super().__init__(statistics.experiment, settings, Stage.SUPERRES, self.channel.name)
 
     def _pairs(self) -> tuple[Pair, Pair]:
         periods = self.experiment.periods
@@ -63,30 +67,60 @@ class SuperresJob(TrainingJob):
         return self.experiment.coarse.archive.grid
 
     def _untrained(self) -> Downscaler:
-        experiment = self.experiment
-        sizes = (len(experiment.channels), self.index, len(experiment.statics))
-        return seeded(
-            experiment.seed,
-            lambda: build_downscaler(self.settings, self._coarse_grid(), experiment.grid, *sizes),
-        )
+        experiment, grids = self.experiment, (self._coarse_grid(), self.experiment.grid)
+        sizes: Any = (len(experiment.channels), self.index, len(experiment.statics))
+        model: Downscaler = seeded(experiment.seed, lambda: build_downscaler(self.settings, *grids, *sizes))
+        model.mean, model.std, _ = map(torch.from_numpy, self.statistics.normalisation)
+        # Every model shares the one copy that is on the device.
+        model.statics = self.statistics.statics_on_device
+        return on_device(model, experiment.runtime)
+
+    def _objective(self, model: Downscaler, valid: np.ndarray) -> Tiles:
+        training, validation = self._pairs()
+        hold_within([*training, *validation], self.experiment.runtime.memory_gb * 1e9)
+        return Tiles(model, training, validation, valid, self.settings.validation_samples)
+
+
+class TrunkJob(_TileJob):
+    """One network with a head for every channel, from which each channel's own model then starts."""
+
+    def __init__(self, statistics: Statistics, settings: SuperresSettings) -> None:
+        super().__init__(statistics, None, settings, "trunk")
 
     def build(self, reporter: Reporter) -> None:
-        runtime = self.experiment.runtime
-        training, validation = self._pairs()
-        hold_within([*training, *validation], runtime.memory_gb * 1e9)
-        model = self._untrained()
-        model.mean, model.std, _ = map(torch.from_numpy, self.statistics.normalisation())
-        model.bounds = torch.tensor(self.channel.variable.limits)
-        model.valid = torch.from_numpy(self.statistics.valid(self.index))
-        model.statics = torch.from_numpy(self.statistics.standardised_statics())
-        objective = Tiles(model.to(choose_device(runtime)), training, validation, self.settings.validation_samples)
+        objective = self._objective(self._untrained(), self.statistics.all_valid())
         objective.calibrate()
         self.train(objective, reporter)
+        self.describe("swin2sr trunk", coarse_grid=self._coarse_grid().to_json())
+
+
+class SuperresJob(_TileJob):
+    index: int
+
+    def __init__(
+        self, statistics: Statistics, index: int, settings: SuperresSettings, trunk: TrunkJob | None
+    ) -> None:
+        self.channel, self.trunk = statistics.experiment.channels[index], trunk
+        super().__init__(statistics, index, settings, self.channel.name)
+
+    def inputs(self) -> dict[str, Any]:
+        return super().inputs() | {"trunk": self.trunk and self.trunk.output.digest(WEIGHTS)}
+
+    def build(self, reporter: Reporter) -> None:
+        model, valid = self._untrained(), self.statistics.valid(self.index)
+        model.bounds.copy_(torch.tensor(self.channel.variable.limits))
+        model.valid.copy_(torch.from_numpy(valid))
+        objective = self._objective(model, valid[None])
+        if self.trunk:
+            model.start_from(safetensors.torch.load(self.trunk.output.read(WEIGHTS)))
+        else:
+            objective.calibrate()
+        model.load_state_dict(self.train(objective, reporter))
         self.describe(
             "swin2sr",
             target=self.channel.name,
             coarse_grid=self._coarse_grid().to_json(),
-            validation_mae=objective.validation_errors(runtime.micro_batch or self.settings.batch),
+            validation_mae=objective.validation_errors(self.experiment.runtime.micro_batch or self.settings.batch),
         )
 
     def validation_mae(self) -> dict[str, float]:
@@ -106,4 +140,23 @@ class SuperresJob(TrainingJob):
     def load(self) -> Downscaler:
         model = self._untrained()
         model.load_state_dict(safetensors.torch.load(self.output.read(WEIGHTS)))
-        return model.to(choose_device(self.experiment.runtime)).eval()
+        return model.eval()
+
+
+class LoadedModels:
+    """Keeps as many finished models as fit in memory, and reads the others again each time they are needed."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        device = choose_device(runtime)
+        self._room = (
+            torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else runtime.memory_gb * 1e9 / 2
+        )
+        self._kept: dict[SuperresJob, Downscaler] = {}
+
+    def __getitem__(self, job: SuperresJob) -> Downscaler:
+        if job in self._kept:
+            return self._kept[job]
+        model = job.load()
+        if (size := sum(value.nbytes for value in model.state_dict().values())) <= self._room:
+            self._kept[job], self._room = model, self._room - size
+        return model

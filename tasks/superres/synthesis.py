@@ -1,7 +1,8 @@
 """The synthesis stage: the coarse-only years, super-resolved into an archive of their own."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ from baguan.tasks.jobs import Job, State
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.superres.coarse import coarse_series
-from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.superres.settings import SynthesisSettings
+from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 
 _VERSION = 1
 _PREFIX = "synthetic-"
@@ -38,17 +40,29 @@ def super_resolve(job: SuperresJob, model: Downscaler, coarse: np.ndarray, times
     return fields.cpu().numpy()
 
 
+def rounded_like_grib(field: np.ndarray) -> np.ndarray:
+    """To multiples of the power of two at or just above 1/65,536 of its range, as 16-bit GRIB packing has."""
+    spread = float(np.nanmax(field) - np.nanmin(field))
+    if not spread > 1e-30:
+        return field
+    step = np.float32(2.0 ** math.ceil(math.log2(spread / 2**16)))
+    return np.round(field / step) * step
+
+
 class Synthesis:
     """An archive belongs to one set of models and one coarse archive, so no run overwrites another's.
     Channels whose model is unchanged are copied from the archives of other sets."""
 
-    def __init__(self, experiment: Experiment, models: Sequence[SuperresJob]) -> None:
+    def __init__(self, experiment: Experiment, models: Sequence[SuperresJob], settings: SynthesisSettings) -> None:
         assert experiment.coarse is not None
         self.experiment, self.coarse_ingest, self.models = experiment, experiment.coarse, models
+        self.settings = settings
 
     @cached_property
     def _behaviours(self) -> dict[Channel, str]:
-        return {job.channel: fingerprint([_VERSION, job.behaviour()]) for job in self.models}
+        return {
+            job.channel: fingerprint([_VERSION, self.settings.precision, job.behaviour()]) for job in self.models
+        }
 
     @cached_property
     def archive(self) -> Archive:
@@ -129,13 +143,16 @@ class SynthesisJob(Job):
         total = self.synthesis.coarse.has(self.times).sum() * len(self.synthesis.models)
         return "done" if not todo else "partial" if todo < total else "pending"
 
+    def look_again(self) -> None:
+        self.synthesis.archive.reload()
+        self.__dict__.pop("lacking", None)
+
     def run(self, reporter: Reporter) -> bool:
         if not self.lacking:
             return False
         archive = self.synthesis.archive
         with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
-            archive.reload()
-            del self.lacking
+            self.look_again()
             if not self.lacking:
                 return False
             archive.declare(self.synthesis.experiment.channels, int(self.times[-1]))
@@ -145,25 +162,38 @@ class SynthesisJob(Job):
 
     def _fill(self, reporter: Reporter) -> None:
         synthesis, archive = self.synthesis, self.synthesis.archive
-        siblings = synthesis.siblings()
-        models: dict[Channel, Downscaler] = {}
+        siblings, runtime = synthesis.siblings(), synthesis.experiment.runtime
+        models = LoadedModels(runtime)
         # Whole runs are made even if part is stored: rounding may depend on what is batched together.
-        times = self.times[synthesis.coarse.has(self.times)]
-        runs = [np.array(run) for _, run in archive.by_shard(times)]
-        for number, run in enumerate(runs):
-            coarse = None
-            for job in synthesis.models:
-                channel = job.channel
-                wanted = self.lacking.get(channel, {})
-                if not (tokens := {time: wanted[time] for time in run.tolist() if time in wanted}):
-                    continue
-                donor = next((one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None)
-                if donor:
-                    fields = donor.read(channel, list(tokens))
-                else:
-                    coarse = synthesis.coarse.read(run) if coarse is None else coarse
-                    if channel not in models:
-                        models[channel] = job.load()
-                    fields = super_resolve(job, models[channel], coarse, run)[np.isin(run, list(tokens))]
-                archive.write(channel, list(tokens), fields, [Origin(token, job.name) for token in tokens.values()])
-            reporter.progress(number + 1, len(runs))
+        runs = [np.array(run) for _, run in archive.by_shard(self.times[synthesis.coarse.has(self.times)])]
+        # A model that does not stay in memory is read once for as many coarse states as do.
+        at_once = int(np.clip(runtime.memory_gb * 1e9 / 2 // (len(runs[0]) * synthesis.coarse.state_bytes), 1, 8))
+        for first in range(0, len(runs), at_once):
+            coarse = cache(lambda index: synthesis.coarse.read(runs[index]))
+            indices = range(first, min(first + at_once, len(runs)))
+            for number, job in enumerate(synthesis.models, start=1):
+                model = cache(partial(models.__getitem__, job))
+                for index in indices:
+                    self._make(job, model, partial(coarse, index), runs[index], siblings)
+                done = first * len(synthesis.models) + number * len(indices)
+                reporter.progress(done, len(runs) * len(synthesis.models), job.channel.name)
+
+    def _make(
+        self,
+        job: SuperresJob,
+        model: Callable[[], Downscaler],
+        coarse: Callable[[], np.ndarray],
+        run: np.ndarray,
+        siblings: list[Archive],
+    ) -> None:
+        channel, wanted = job.channel, self.lacking.get(job.channel, {})
+        if not (tokens := {time: wanted[time] for time in run.tolist() if time in wanted}):
+            return
+        fields: Iterable[np.ndarray]
+        if donor := next((one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None):
+            fields = donor.read(channel, list(tokens))
+        else:
+            fields = super_resolve(job, model(), coarse(), run)[np.isin(run, list(tokens))]
+            if self.synthesis.settings.precision == "grib":
+                fields = (rounded_like_grib(field).clip(*channel.variable.limits) for field in fields)
+        self.synthesis.archive.write(channel, list(tokens), fields, [Origin(t, job.name) for t in tokens.values()])

@@ -1,13 +1,16 @@
 """What the forecaster learns: single steps, and then steps from its own earlier predictions."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from baguan.models.forecaster import Forecaster
-from baguan.models.losses import weighted_mae
+from baguan.models.losses import state_mae
 from baguan.storage.checkpoints import Tensors
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
@@ -15,9 +18,35 @@ from baguan.tasks.forecast.rollout import calendar, rollout
 from baguan.tasks.interruption import stop_point
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.statistics.stage import LEAD_HOURS
+from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
 from baguan.tasks.training.settings import RolloutSettings
-from baguan.tasks.training.trainer import Objective
+
+# A slot, and a place in its buffer.
+Place = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """A start in a series, carried `steps` leads forward by the model."""
+
+    series: int
+    start: int
+    steps: int = 0
+
+    @property
+    def time(self) -> int:
+        return self.start + LEAD_HOURS * self.steps
+
+
+class Batch(NamedTuple):
+    """`analyses` are the states of those trajectories that have not left their start."""
+
+    trajectories: list[Trajectory]
+    places: list[Place]
+    chance: np.ndarray
+    analyses: np.ndarray
+    targets: np.ndarray
 
 
 class SingleStep(Objective):
@@ -30,53 +59,58 @@ class SingleStep(Objective):
     ) -> None:
         self.model, self.samples, self.validation = model, samples, validation
         self.device = model.mean.device
-        latitude = torch.from_numpy(validation.archive.grid.latitude_weights()).to(model.mean)
-        self.weights = latitude[:, None] * model.valid
+        self.latitude = torch.from_numpy(validation.archive.grid.latitude_weights()).to(model.mean)
         while horizon and not len(starts := starts_with_targets(validation, horizon)):
             horizon -= 1
         if not horizon:
             raise BaguanError(f"`periods.validation` has no two times {LEAD_HOURS} hours apart. Make it longer.")
         self.validation_starts, self.validation_steps = spread(starts, most_validated), horizon
+        self.validation_size = len(self.validation_starts)
+        self.sample_bytes = 0 if samples.in_memory else 2 * validation.state_bytes
+
+    def slot_order(self, batch: int) -> Sequence[int]:
+        return self.samples.slot_order(batch)
+
+    def metrics(self) -> dict[str, float]:
+        return self.samples.metrics()
 
     def _tensor(self, states: np.ndarray) -> Tensor:
         return torch.from_numpy(states).to(self.device)
 
     def _error(self, prediction: Tensor, target: np.ndarray) -> Tensor:
-        return weighted_mae(prediction / self.model.scale, self._tensor(target) / self.model.scale, self.weights)
+        return state_mae(prediction, self._tensor(target), self.latitude, self.model.valid, self.model.scale)
 
-    def _predict(self, states: Tensor, times: np.ndarray, randoms: list[np.random.Generator]) -> Tensor:
-        depth = self.model.network.shape.depth
-        chance = np.stack([random.random((depth, 2), np.float32) for random in randoms])
-        return self.model(states, *calendar(times, self.device), self._tensor(chance))
+    def _reader(self, trajectories: list[Trajectory], places: list[Place], draw: Draw) -> Callable[[], Batch]:
+        chance = np.stack(
+            [random.random((self.model.network.shape.depth, 2), np.float32) for random in draw.randoms]
+        )
+        return partial(self._read, trajectories, places, chance)
 
-    def losses(self, slots: range, randoms: list[np.random.Generator]) -> Tensor:
-        indices, times = np.array([self.samples.draw(*pair) for pair in zip(slots, randoms, strict=True)]).T
-        prediction = self._predict(self._tensor(self.samples.read(indices, times)), times, randoms)
-        return self._error(prediction, self.samples.read(indices, times + LEAD_HOURS))
+    def _read(self, trajectories: list[Trajectory], places: list[Place], chance: np.ndarray) -> Batch:
+        indices, times, steps = np.array([(one.series, one.time, one.steps) for one in trajectories]).T
+        analyses = self.samples.read(indices[steps == 0], times[steps == 0])
+        return Batch(trajectories, places, chance, analyses, self.samples.read(indices, times + LEAD_HOURS))
 
-    def validate(self, at_once: int) -> float:
-        starts, steps, total = self.validation_starts, self.validation_steps, 0.0
-        for times in np.split(starts, range(at_once, len(starts), at_once)):
-            for k, state in enumerate(rollout(self.model, self.validation.read(times), times, steps), start=1):
-                stop_point()
-                # A diverged state must not pass for a masked one.
-                state = torch.where(self.model.valid, state, 0.0)
-                total += self._error(state, self.validation.read(times + k * LEAD_HOURS)).sum().item() / k
-        return total / len(starts) / sum(1 / k for k in range(1, steps + 1))
+    def _predict(self, runner: nn.Module, states: Tensor, batch: Batch) -> Tensor:
+        times = np.array([one.time for one in batch.trajectories])
+        return runner(states.to(self.device), *calendar(times, self.device), self._tensor(batch.chance))
 
+    def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
+        for draw in draws:
+            yield self._reader(
+                [Trajectory(*self.samples.draw(*pair)) for pair in zip(*draw, strict=True)], [], draw
+            )
 
-@dataclass(frozen=True)
-class Trajectory:
-    """A start in a series, and the model's own state `steps` leads later (None while that is zero)."""
+    def losses(self, batch: Batch, runner: nn.Module) -> Tensor:
+        return self._error(self._predict(runner, torch.from_numpy(batch.analyses), batch), batch.targets)
 
-    series: int
-    start: int
-    steps: int = 0
-    state: Tensor | None = None
-
-    @property
-    def time(self) -> int:
-        return self.start + LEAD_HOURS * self.steps
+    def validation_losses(self, indices: Sequence[int]) -> Tensor:
+        times, steps = self.validation_starts[list(indices)], self.validation_steps
+        total = torch.zeros(len(times), device=self.device)
+        for k, state in enumerate(rollout(self.model, self.validation.read(times), times, steps), start=1):
+            stop_point()
+            total += self._error(state, self.validation.read(times + k * LEAD_HOURS)) / k
+        return total / sum(1 / k for k in range(1, steps + 1))
 
 
 class Replay(SingleStep):
@@ -89,54 +123,64 @@ class Replay(SingleStep):
         samples: Samples,
         validation: Series,
         settings: RolloutSettings,
-        checkpoint_bytes: float,
+        stores_states: bool,
     ) -> None:
         super().__init__(model, samples, validation, settings.validation_samples, settings.horizon)
-        self.settings = settings
-        self.buffers: dict[tuple[int, int], Trajectory] = {}
-        self._advanced: dict[tuple[int, int], Trajectory | None] = {}
-        self.stores_states = settings.batch * settings.buffer * validation.state_bytes <= checkpoint_bytes
+        self.settings, self.stores_states = settings, stores_states
+        self.buffers: dict[Place, tuple[Trajectory, Tensor]] = {}
+        self._advanced: dict[Place, tuple[Trajectory, Tensor] | None] = {}
 
-    def losses(self, slots: range, randoms: list[np.random.Generator]) -> Tensor:
-        places, chosen = [], []
-        for slot, random in zip(slots, randoms, strict=True):
-            places.append((slot, int(random.integers(self.settings.buffer))))
-            chosen.append(self.buffers.get(places[-1]) or Trajectory(*self.samples.draw(slot, random)))
-        indices, times = np.array([(one.series, one.time) for one in chosen]).T
-        states = torch.stack([self._analysis(one) if one.state is None else one.state for one in chosen])
-        prediction = self._predict(states.to(self.device), times, randoms)
-        carried = self.model.constrain(prediction.detach()).cpu()
-        finite = prediction.isfinite().flatten(1).all(dim=1).tolist()
-        for place, one, state, is_finite in zip(places, chosen, carried, finite, strict=True):
-            after = Trajectory(one.series, one.start, one.steps + 1, state.clone())
-            goes_on = self.samples.series[one.series].has([after.time + LEAD_HOURS])[0]
-            self._advanced[place] = after if is_finite and goes_on and after.steps < self.settings.horizon else None
-        weights = torch.tensor([1 / (one.steps + 1) for one in chosen], device=self.device)
-        return weights * self._error(prediction, self.samples.read(indices, times + LEAD_HOURS))
+    def _successor(self, trajectory: Trajectory) -> Trajectory | None:
+        after = replace(trajectory, steps=trajectory.steps + 1)
+        goes_on = self.samples.series[after.series].has([after.time + LEAD_HOURS])[0]
+        return after if goes_on and after.steps < self.settings.horizon else None
 
-    def commit(self) -> None:
-        self.buffers = {place: one for place, one in (self.buffers | self._advanced).items() if one}
+    def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
+        """Which trajectory comes when does not depend on the model, so their targets can be read ahead."""
+        foreseen: dict[Place, Trajectory | None] = {place: entry[0] for place, entry in self.buffers.items()}
+        for draw in draws:
+            places, chosen = [], []
+            for slot, random in zip(*draw, strict=True):
+                places.append(place := (slot, int(random.integers(self.settings.buffer))))
+                chosen.append(foreseen.get(place) or Trajectory(*self.samples.draw(slot, random)))
+                foreseen[place] = self._successor(chosen[-1])
+            yield self._reader(chosen, places, draw)
+
+    def losses(self, batch: Batch, runner: nn.Module) -> Tensor:
+        pairs, analyses = list(zip(batch.places, batch.trajectories, strict=True)), iter(batch.analyses)
+        states = [self.buffers[place][1] if one.steps else torch.from_numpy(next(analyses)) for place, one in pairs]
+        prediction = self._predict(runner, torch.stack(states) if len(states) > 1 else states[0][None], batch)
+        for (place, one), state in zip(pairs, prediction.detach(), strict=True):
+            after = self._successor(one)
+            self._advanced[place] = (after, self.model.constrain(state).cpu()) if after else None
+        weights = torch.tensor([1 / (one.steps + 1) for one in batch.trajectories], device=self.device)
+        return weights * self._error(prediction, batch.targets)
+
+    def commit(self, finite: bool) -> None:
+        advanced = self._advanced if finite else dict.fromkeys(self._advanced)
+        self.buffers = {place: entry for place, entry in (self.buffers | advanced).items() if entry}
         self._advanced = {}
 
-    def _analysis(self, trajectory: Trajectory) -> Tensor:
-        return torch.from_numpy(self.samples.series[trajectory.series].read([trajectory.start])[0])
-
     def state(self) -> Tensors:
-        rows = [[*place, one.series, one.start, one.steps] for place, one in self.buffers.items()]
-        state = {"trajectories": torch.tensor(rows, dtype=torch.int64).reshape(-1, 5)}
-        if self.stores_states and rows:
-            state["states"] = torch.stack([one.state for one in self.buffers.values() if one.state is not None])
+        state = {}
+        for (slot, place), (one, carried) in self.buffers.items():
+            state[f"trajectory/{slot}/{place}"] = torch.tensor([one.series, one.start, one.steps])
+            if self.stores_states:
+                state[f"state/{slot}/{place}"] = carried
         return state
 
-    def restore(self, state: Tensors, reporter: Reporter) -> None:
-        rows = state["trajectories"].tolist()
-        if rows and "states" not in state:
+    def restore(self, state: Tensors, slots: Sequence[int], reporter: Reporter) -> None:
+        self.buffers, regenerated = {}, False
+        for key, numbers in state.items():
+            kind, slot, place = key.split("/")
+            if kind != "trajectory" or int(slot) not in slots:
+                continue
+            one, carried = Trajectory(*numbers.tolist()), state.get(f"state/{slot}/{place}")
+            if carried is None:
+                analysis = self.samples.read(np.array([one.series]), np.array([one.start]))
+                for states in rollout(self.model, analysis, np.array([one.start]), one.steps):
+                    carried, regenerated = states[0].cpu(), True
+            assert carried is not None
+            self.buffers[int(slot), int(place)] = one, carried.clone()
+        if regenerated:
             reporter.warn("The replay buffer was too large to store and is regenerated: not a bit-exact resume.")
-        for index, (slot, place, series, start, steps) in enumerate(rows):
-            if "states" in state:
-                carried = state["states"][index].clone()
-            else:
-                analysis = self._analysis(Trajectory(series, start)).numpy()[None]
-                for states in rollout(self.model, analysis, np.array([start]), steps):
-                    carried = states[0].cpu()
-            self.buffers[slot, place] = Trajectory(series, start, steps, carried)

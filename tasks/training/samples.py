@@ -1,12 +1,14 @@
 """Which states the forecaster may learn from, and which slot of the batch reads which."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import split_by_calendar
 from baguan.storage.series import Series
+from baguan.storage.ssd import SsdTier
 from baguan.tasks.statistics.stage import LEAD_HOURS
 
 
@@ -41,6 +43,36 @@ class Samples:
                 "Lower `forecaster.partitions`."
             )
         self.partitions = [np.concatenate(months[first::partitions]) for first in range(partitions)]
+        # What is read, by the index of its series.
+        self.readers = dict(enumerate(series))
+        self._ssd: SsdTier | None = None
+
+    def slot_order(self, batch: int) -> list[int]:
+        """By partition, so that the ranks of a node share as few as they can."""
+        return sorted(range(batch), key=lambda slot: slot % len(self.partitions))
+
+    def keep_to(self, slots: Sequence[int], horizon: int) -> None:
+        """Read nothing but these slots' partitions, and the targets up to `horizon` leads beyond their months."""
+        starts = np.concatenate([self.partitions[i] for i in {slot % len(self.partitions) for slot in slots}])
+        self.readers = {}
+        for index in np.unique(starts[:, 0]).tolist():
+            times = np.unique(starts[starts[:, 0] == index, 1:] + LEAD_HOURS * np.arange(horizon + 1))
+            self.readers[index] = replace(self.series[index], times=times[self.series[index].has(times)])
+
+    @property
+    def in_memory(self) -> bool:
+        return all(reader.held for reader in self.readers.values())
+
+    def read_through(self, ssd: SsdTier) -> None:
+        self._ssd = ssd
+        for reader in self.readers.values():
+            reader.ssd = ssd
+
+    def metrics(self) -> dict[str, float]:
+        if self._ssd is None or not (reads := self._ssd.hits + self._ssd.misses):
+            return {}
+        rate, self._ssd.hits, self._ssd.misses = self._ssd.hits / reads, 0, 0
+        return {"SSD hit rate": rate}
 
     def draw(self, slot: int, random: np.random.Generator) -> tuple[int, int]:
         """The index of a series, and a start time."""
@@ -50,8 +82,10 @@ class Samples:
 
     def read(self, indices: np.ndarray, times: np.ndarray) -> np.ndarray:
         """(samples, channels, rows, cols)."""
+        if len(set(indices.tolist())) == 1:
+            return self.readers[indices[0]].read(times)
         first = self.series[0]
         states = np.empty((len(times), len(first.channels), *first.archive.grid.shape), np.float32)
         for index in np.unique(indices):
-            states[indices == index] = self.series[index].read(times[indices == index])
+            states[indices == index] = self.readers[index].read(times[indices == index])
         return states

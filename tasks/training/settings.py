@@ -61,6 +61,9 @@ class ForecasterNetwork(Settings):
 class ForecasterSettings(Settings):
     network: ForecasterNetwork
     partitions: PositiveInt = Field(description="Months are dealt to so many parts; each slot reads one.")
+    reuse_samples: bool = Field(
+        False, description="Repeat a batch while the next is late. No run then repeats exactly."
+    )
     pretrain: Optimisation
     finetune: Optimisation
     rollout: RolloutSettings

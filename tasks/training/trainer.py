@@ -2,46 +2,29 @@
 
 import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from baguan.models.muon import Muon
 from baguan.storage.checkpoints import Checkpoints, Tensors, under_prefix, with_prefix
 from baguan.storage.errors import BaguanError
-from baguan.tasks.interruption import stop_point, stoppable
+from baguan.tasks.interruption import Stopped, stop_point, stoppable
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.settings import Runtime
+from baguan.tasks.training.objective import Draw, Objective
+from baguan.tasks.training.optimisers import Optimisers, learning_rate
+from baguan.tasks.training.prefetch import Prefetcher
 from baguan.tasks.training.settings import Optimisation
+from baguan.tasks.training.team import Team, accumulating, joined, local, whole
 from baguan.tasks.training.tensorboard_log import TensorBoardLog
 
 _MOST_SKIPPED_IN_A_ROW = 10
-
-
-class Objective(ABC):
-    model: nn.Module
-
-    @abstractmethod
-    def losses(self, slots: range, randoms: list[np.random.Generator]) -> Tensor:
-        """The loss of each of these slots of the batch. All of a slot's chance comes from its generator."""
-
-    @abstractmethod
-    def validate(self, at_once: int) -> float: ...
-
-    def commit(self) -> None:  # noqa: B027
-        """Ends a step. `losses` must change nothing lasting, since a step may be interrupted."""
-
-    def state(self) -> Tensors:
-        """Whatever must survive a restart, beyond the model."""
-        return {}
-
-    def restore(self, state: Tensors, reporter: Reporter) -> None:  # noqa: B027
-        """Called with the model already restored."""
+_MOST_BATCHES_AHEAD = 32
 
 
 @dataclass
@@ -54,17 +37,6 @@ class Progress:
     skipped_in_a_row: int = 0
 
 
-def learning_rate(settings: Optimisation, step: int) -> float:
-    """For the step that follows `step` finished ones."""
-    warmup = round(settings.warmup * settings.steps)
-    if step < warmup:
-        return settings.learning_rate * (step + 1) / warmup
-    if settings.schedule == "constant":
-        return settings.learning_rate
-    remaining = (1 + math.cos(math.pi * (step - warmup) / (settings.steps - warmup))) / 2
-    return settings.final_learning_rate + remaining * (settings.learning_rate - settings.final_learning_rate)
-
-
 def seeded(seed: int, build: Callable[[], Any]) -> Any:
     """Build a model with weights that depend on the seed alone."""
     with torch.random.fork_rng(devices=[]):
@@ -72,22 +44,9 @@ def seeded(seed: int, build: Callable[[], Any]) -> Any:
         return build()
 
 
-def _optimisers(model: nn.Module, settings: Optimisation) -> list[torch.optim.Optimizer]:
-    """Only weight matrices decay, and only they can be Muon's."""
-    matrices: list[Tensor] = []
-    others: list[Tensor] = []
-    for name, parameter in model.named_parameters():
-        (matrices if name.endswith("weight") and parameter.ndim > 1 else others).append(parameter)
-    groups = [{"params": others, "weight_decay": 0.0}]
-    if settings.optimiser == "muon":
-        return [torch.optim.AdamW(groups, betas=settings.betas, fused=True), Muon(matrices, settings.weight_decay)]
-    groups.append({"params": matrices, "weight_decay": settings.weight_decay})
-    return [torch.optim.AdamW(groups, betas=settings.betas, fused=True)]
-
-
 class Trainer:
     """A resumed training equals an uninterrupted one: chance derives from (seed, step, slot), the schedule
-    from the step, and everything else is in the checkpoint."""
+    from the step, and everything else is in the checkpoint. Ranks only share out the slots."""
 
     def __init__(
         self,
@@ -98,24 +57,31 @@ class Trainer:
         checkpoints: Checkpoints,
         log: TensorBoardLog,
         reporter: Reporter,
+        team: Team,
         before_saving: Callable[[], None] = lambda: None,
     ) -> None:
         self.objective, self.model, self.settings, self.seed = objective, objective.model, settings, seed
-        self.runtime, self.checkpoints, self.reporter = runtime, checkpoints, reporter
-        self.log, self.before_saving = log, before_saving
-        self.at_once = min(runtime.micro_batch or settings.batch, settings.batch)
-        self.parameters = list(self.model.parameters())
-        self.optimisers = _optimisers(self.model, settings)
-        self.progress = Progress()
-        self.best: Tensors = {}
+        self.runtime, self.checkpoints, self.log, self.reporter = runtime, checkpoints, log, reporter
+        self.team, self.before_saving = team, before_saving
+        self.slots = team.slots(objective.slot_order(settings.batch))
+        self.at_once = min(runtime.micro_batch or len(self.slots), len(self.slots))
+        self.progress, self.best = Progress(), Tensors()
+        moments = self._resume()
+        self.runner = team.spread(self.model, runtime)
+        self.optimisers = Optimisers(self.model, settings, moments)
+        self._batches, self._last_batch = self._prefetcher(), None
+        self._idle = 0.0
 
-    def train(self) -> list[list[float]]:
-        """Leaves the chosen weights in the model, and returns the curve."""
-        self._resume()
-        stoppable(self._loop, self._save_interrupted)
-        if self.best:
-            self.model.load_state_dict(self.best, strict=False)
-        return self.progress.curve
+    def train(self) -> Tensors:
+        """Returns the model's chosen state, whole."""
+        try:
+            if self.team.size == 1:
+                stoppable(self._loop, self._save_interrupted)
+            else:
+                self._loop()
+        finally:
+            self._batches.close()
+        return {name: whole(value) for name, value in self.model.state_dict().items()} | self.best
 
     def _loop(self) -> None:
         settings, progress, saved_at = self.settings, self.progress, time.monotonic()
@@ -123,43 +89,75 @@ class Trainer:
         while progress.step < settings.steps:
             self._step()
             self._validate_if_due()
-            if time.monotonic() - saved_at >= self.runtime.checkpoint_seconds:
+            due = time.monotonic() - saved_at >= self.runtime.checkpoint_seconds
+            stopping, saving = self.team.sum(self.team.stopping, due)
+            if stopping:
+                self._save_interrupted()
+                raise Stopped
+            if saving:
                 self.save()
                 saved_at = time.monotonic()
-            note = f"validation {progress.curve[-1][2]:.4f}" if progress.curve else ""
-            self.reporter.progress(progress.step, settings.steps, note)
+            notes = [f"validation {progress.curve[-1][2]:.4f}"] if progress.curve else []
+            notes += [f"I/O wait {self._idle:.0%}"] if self.objective.sample_bytes else []
+            self.reporter.progress(progress.step, settings.steps, ", ".join(notes))
+
+    def _draws(self, first_step: int) -> Iterator[Draw]:
+        for step in range(first_step, self.settings.steps):
+            for first in range(0, len(self.slots), self.at_once):
+                slots = self.slots[first : first + self.at_once]
+                yield Draw(slots, [np.random.default_rng([*self.seed, step, slot]) for slot in slots])
+
+    def _prefetcher(self) -> Prefetcher:
+        batch_bytes = self.objective.sample_bytes * self.at_once
+        depth = min(int(self.runtime.prefetch_gb * 1e9 // batch_bytes), _MOST_BATCHES_AHEAD) if batch_bytes else 0
+        return Prefetcher(self.objective.loads(self._draws(self.progress.step)), depth)
+
+    def _next_batch(self) -> Any:
+        if not self.objective.reuses:
+            return self._batches.take()
+        if self._last_batch is None or not self._batches.lags:
+            self._last_batch = self._batches.take()
+        return self._last_batch
 
     def _step(self) -> None:
-        settings, progress = self.settings, self.progress
+        settings, progress, team = self.settings, self.progress, self.team
+        started, waited = time.monotonic(), self._batches.seconds_waited
         self.model.train()
         self.model.zero_grad()
         total = 0.0
-        for first in range(0, settings.batch, self.at_once):
+        for first in range(0, len(self.slots), self.at_once):
             stop_point()
-            slots = range(first, min(first + self.at_once, settings.batch))
-            randoms = [np.random.default_rng([*self.seed, progress.step, slot]) for slot in slots]
-            loss = self.objective.losses(slots, randoms).sum() / settings.batch
-            loss.backward()
+            with accumulating(self.runner, is_last=first + self.at_once >= len(self.slots)):
+                loss = self.objective.losses(self._next_batch(), self.runner).sum() / settings.batch
+                (loss * team.size).backward()  # The ranks' gradients are averaged.
             total += loss.item()
-        norm = nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True).item()
-        rate = learning_rate(settings, progress.step)
-        if math.isfinite(total) and math.isfinite(norm):
-            for optimiser in self.optimisers:
-                for group in optimiser.param_groups:
-                    group["lr"] = rate
-                optimiser.step()
+        norm = whole(nn.utils.clip_grad_norm_(self.optimisers.parameters, settings.clip, foreach=True)).item()
+        total, waited = team.sum(total, self._batches.seconds_waited - waited)
+        rate, finite = learning_rate(settings, progress.step), math.isfinite(total) and math.isfinite(norm)
+        self.objective.commit(finite)
+        progress.step += 1
+        if finite:
+            self.optimisers.step(rate)
             progress.loss_sum += total
             progress.loss_count += 1
             progress.skipped_in_a_row = 0
         else:
-            progress.skipped_in_a_row += 1
-        self.objective.commit()
-        progress.step += 1
-        self.log.add(progress.step, {"loss/training": total, "gradient norm": norm, "learning rate": rate})
-        if progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            self._skip()
+        seconds = time.monotonic() - started
+        self._idle += (waited / team.size / seconds - self._idle) / 10
+        values = {"loss/training": total, "gradient norm": norm, "learning rate": rate}
+        times = {"seconds/step": seconds, "seconds/waiting for data": waited / team.size}
+        if team.leads:
+            self.log.add(progress.step, values | times | self.objective.metrics())
+
+    def _skip(self) -> None:
+        self.progress.skipped_in_a_row += 1
+        if self.progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
             raise self._diverged()
-        if progress.skipped_in_a_row:
-            self.reporter.warn(f"Step {progress.step} gave a non-finite loss or gradient and was skipped.")
+        self.reporter.warn(f"Step {self.progress.step} gave a non-finite loss or gradient and was skipped.")
+        # What was read ahead assumed that the step would count.
+        self._batches.close()
+        self._batches = self._prefetcher()
 
     def _diverged(self) -> BaguanError:
         return BaguanError(
@@ -172,17 +170,16 @@ class Trainer:
         last = int(progress.curve[-1][0]) if progress.curve else 0
         if progress.step * settings.validations // settings.steps == last * settings.validations // settings.steps:
             return
-        self.model.eval()
-        with torch.no_grad():
-            loss = self.objective.validate(self.runtime.micro_batch or 4 * settings.batch)
+        loss = validation_loss(self.objective, self.runtime.micro_batch or 4 * settings.batch, self.team)
         if not math.isfinite(loss):
             raise self._diverged()
         if settings.keep == "best" and all(loss < row[2] for row in progress.curve):
-            self.best = {name: p.detach().to("cpu", copy=True) for name, p in self.model.named_parameters()}
+            self.best = {name: whole(p.detach()).to("cpu", copy=True) for name, p in self.model.named_parameters()}
         progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
         progress.loss_sum, progress.loss_count = 0.0, 0
-        self.log.add(progress.step, {"loss/validation": loss})
-        self.log.flush()
+        if self.team.leads:
+            self.log.add(progress.step, {"loss/validation": loss})
+            self.log.flush()
         self.reporter.curve(list(progress.curve))
 
     def _save_interrupted(self) -> None:
@@ -190,41 +187,47 @@ class Trainer:
         self.reporter.info(f"Interrupted; the checkpoint is at step {self.checkpoints.step()}.")
 
     def save(self) -> None:
-        if self.progress.skipped_in_a_row:
+        team, progress = self.team, self.progress
+        if progress.skipped_in_a_row:
             return
-        if not all(parameter.isfinite().all() for parameter in self.parameters):
+        if team.sum(not all(local(parameter).isfinite().all() for parameter in self.optimisers.parameters))[0]:
             raise self._diverged()
-        moments = {
-            f"{number}/{index}/{name}": value
-            for number, optimiser in enumerate(self.optimisers)
-            for index, state in optimiser.state_dict()["state"].items()
-            for name, value in state.items()
-        }
-        tensors = (
-            with_prefix("model", self.model.state_dict())
-            | with_prefix("optimiser", moments)
-            | with_prefix("best", self.best)
-            | with_prefix("objective", self.objective.state())
+        shared = with_prefix("model", self.model.state_dict()) | with_prefix("optimiser", self.optimisers.moments())
+        tensors = team.split(shared | with_prefix("best", self.best)) | with_prefix(
+            "objective", self.objective.state()
         )
         self.before_saving()
-        self.checkpoints.save(self.progress.step, tensors, {"progress": vars(self.progress)})
-        self.log.flush()
+        part = (team.from_leader(uuid.uuid4().hex[:8]), team.rank, team.size)
+        self.checkpoints.save_part(progress.step, *part, tensors, {"progress": vars(progress)})
+        team.sum(0)
+        if team.leads:
+            self.checkpoints.prune()
+            self.log.flush()
 
-    def _resume(self) -> None:
-        checkpoint = self.checkpoints.latest(self.reporter.warn)
-        if checkpoint is None:
-            return
-        tensors, notes = checkpoint
+    def _resume(self) -> Tensors:
+        """Returns the optimisers' moments."""
+        names = self.team.from_leader(self.checkpoints.newest_intact(self.reporter.warn) if self.team.leads else [])
+        if not names:
+            return {}
+        parts, notes = self.checkpoints.load(names)
+        tensors = joined(parts)
         self.model.load_state_dict(under_prefix("model", tensors))
-        for number, optimiser in enumerate(self.optimisers):
-            state: dict[int, Tensors] = {}
-            for key, value in under_prefix(f"optimiser/{number}", tensors).items():
-                index, name = key.split("/")
-                state.setdefault(int(index), {})[name] = value.clone()
-            optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
-        self.best = under_prefix("best", tensors)
-        self.progress = Progress(**notes["progress"])
-        self.objective.restore(under_prefix("objective", tensors), self.reporter)
+        self.best, self.progress = under_prefix("best", tensors), Progress(**notes["progress"])
+        self.objective.restore(under_prefix("objective", tensors), self.slots, self.reporter)
         self.reporter.info(f"Resumed at step {self.progress.step} of {self.settings.steps}.")
         if self.progress.curve:
             self.reporter.curve(list(self.progress.curve))
+        return under_prefix("optimiser", tensors)
+
+
+@torch.no_grad()
+def validation_loss(objective: Objective, at_once: int, team: Team) -> float:
+    """Sharded ranks must all call the model equally often, so some repeat a sample that does not count."""
+    objective.model.eval()
+    size, total = objective.validation_size, 0.0
+    own = team.rank + team.size * np.arange(math.ceil(size / team.size))
+    for indices in np.split(own, range(at_once, len(own), at_once)):
+        stop_point()
+        losses = objective.validation_losses(indices.clip(max=size - 1).tolist())
+        total += losses[: int((indices < size).sum())].sum().item()
+    return team.sum(total)[0] / size

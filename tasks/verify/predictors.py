@@ -10,17 +10,18 @@ from torch import Tensor
 
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
-from baguan.tasks.experiment import Experiment, choose_device
+from baguan.tasks.experiment import Experiment
 from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
 from baguan.tasks.forecast.rollout import rollout
+from baguan.tasks.interruption import stop_point
 from baguan.tasks.statistics.stage import LEAD_HOURS
 from baguan.tasks.superres.coarse import interpolate, paired_series
-from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 from baguan.tasks.superres.synthesis import super_resolve
 from baguan.tasks.training.stage import ForecasterJob
 
-# From times to states (time, channels, rows, cols).
-StatesAt = Callable[[np.ndarray], np.ndarray]
+# From times and channels to states (time, channels, rows, cols).
+StatesAt = Callable[[np.ndarray, slice], np.ndarray]
 Predict = Callable[[np.ndarray], Iterator[Tensor]]
 
 
@@ -46,8 +47,9 @@ class Persistence(Predictor):
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
             initial = truth.read(starts)
-            if np.isnan(initial).any():
-                initial = np.where(np.isnan(initial), climatology(starts), initial)
+            for index in np.flatnonzero(np.isnan(initial.min(axis=(0, 2, 3)))):
+                field = initial[:, index]
+                np.copyto(field, climatology(starts, slice(index, index + 1))[:, 0], where=np.isnan(field))
             return (torch.from_numpy(initial) for _ in leads)
 
         return predict
@@ -55,7 +57,7 @@ class Persistence(Predictor):
 
 class Climatology(Predictor):
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        return lambda starts: (torch.from_numpy(climatology(starts + lead)) for lead in leads)
+        return lambda starts: (torch.from_numpy(climatology(starts + lead, slice(None))) for lead in leads)
 
 
 class Trained(Predictor):
@@ -67,7 +69,7 @@ class Trained(Predictor):
         return [self.job.output.digest(WEIGHTS), self.job.settings.network.model_dump(mode="json")]
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        model = load_forecaster(self.job.output, choose_device(self.experiment.runtime)).model
+        model = load_forecaster(self.job.output, self.experiment.runtime).model
         return lambda starts: rollout(model, truth.read(starts), starts, len(leads))
 
 
@@ -86,10 +88,20 @@ class Bicubic(Predictor):
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
         coarse, grid = paired_series(self.experiment, period)[0], self.experiment.grid
         # Held to the same bounds as super-resolution, which must not win by clipping negative rain.
-        low, high = np.array([c.variable.limits for c in coarse.channels], np.float32).T[:, :, None, None]
+        limits = [channel.variable.limits for channel in coarse.channels]
 
+        def fields(states: np.ndarray, starts: np.ndarray) -> Iterator[np.ndarray]:
+            return (interpolate(states[:, i], coarse.archive.grid, grid).clip(*own) for i, own in enumerate(limits))
+
+        return self._channel_by_channel(coarse, fields)
+
+    def _channel_by_channel(self, coarse: Series, fields: Callable[..., Iterator[np.ndarray]]) -> Predict:
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            yield torch.from_numpy(interpolate(coarse.read(starts), coarse.archive.grid, grid).clip(low, high))
+            states = np.empty((len(starts), len(coarse.channels), *self.experiment.grid.shape), np.float32)
+            for index, field in enumerate(fields(coarse.read(starts), starts)):
+                stop_point()
+                states[:, index] = field
+            yield torch.from_numpy(states)
 
         return predict
 
@@ -103,10 +115,8 @@ class SuperResolved(Bicubic):
         return [[job.behaviour() for job in self.jobs], super().inputs(period)]
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        coarse, models = paired_series(self.experiment, period)[0], [(job, job.load()) for job in self.jobs]
-
-        def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            states = coarse.read(starts)
-            yield torch.from_numpy(np.stack([super_resolve(*pair, states, starts) for pair in models], axis=1))
-
-        return predict
+        models = LoadedModels(self.experiment.runtime)
+        return self._channel_by_channel(
+            paired_series(self.experiment, period)[0],
+            lambda states, starts: (super_resolve(job, models[job], states, starts) for job in self.jobs),
+        )

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from baguan.models.pieces import pieces_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period, format_time
 from baguan.storage.series import Series, hold_within
@@ -16,8 +17,7 @@ from baguan.tasks.interruption import stop_point, stoppable
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
-from baguan.tasks.statistics.climatology import climatology_at
-from baguan.tasks.statistics.stage import Statistics
+from baguan.tasks.statistics.stage import Climatologies, Statistics
 from baguan.tasks.verify.metrics import METRICS, Totals, per_start
 from baguan.tasks.verify.predictors import Predictor
 from baguan.tasks.verify.settings import EvaluateSettings
@@ -60,32 +60,31 @@ class ScoreJob(OutputJob):
     def build(self, reporter: Reporter) -> None:
         experiment, truth = self.experiment, self.predictor.truth(self.period)
         hold_within([truth], experiment.runtime.memory_gb * 1e9)
-        coefficients = [job.climatology() for job in self.statistics.jobs]
-
-        def climatology(times: np.ndarray) -> np.ndarray:
-            return np.stack([climatology_at(channel, times) for channel in coefficients], axis=1)
-
-        predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
+        climatology = Climatologies(self.statistics, experiment.runtime.memory_gb * 1e9)
+        predict = self.predictor.prepare(self.period, self.leads, truth, climatology.at)
         valid = torch.from_numpy(self.statistics.all_valid())
-        weights = torch.from_numpy(experiment.grid.latitude_weights()).float()[:, None] * valid
+        latitude = torch.from_numpy(experiment.grid.latitude_weights()).float()[:, None]
+
+        def score_piece(forecast: torch.Tensor, times: np.ndarray, piece: slice) -> torch.Tensor:
+            stop_point()
+            if not (forecast.isfinite() | ~valid[piece]).all():
+                raise BaguanError(
+                    f"`{self.predictor.name}` gave non-finite values for {format_time(times[0])} or soon after. "
+                    "Retrain it with a lower learning rate."
+                )
+            observed, normal = (torch.from_numpy(source(times, piece)) for source in (truth.read, climatology.at))
+            return per_start(forecast, observed, normal, latitude * valid[piece])
 
         def score(batch: np.ndarray) -> Iterator[tuple[int, torch.Tensor]]:
             for index, (lead, states) in enumerate(zip(self.leads, predict(batch), strict=True)):
-                stop_point()
-                if not (known := truth.has(batch + lead)).any():
-                    continue
-                times, forecast = batch[known] + lead, states.cpu()[torch.from_numpy(known)]
-                if not (forecast.isfinite() | ~valid).all():
-                    raise BaguanError(
-                        f"`{self.predictor.name}` gave non-finite values {lead} h after a start near "
-                        f"{format_time(batch[0])}. Retrain it with a lower learning rate."
-                    )
-                observed, normal = torch.from_numpy(truth.read(times)), torch.from_numpy(climatology(times))
-                yield index, per_start(forecast, observed, normal, weights)
+                if (known := truth.has(batch + lead)).any():
+                    pieces, times = pieces_of(len(valid), states[:, 0].numel()), batch[known] + lead
+                    scores = [score_piece(states[:, piece].cpu()[known], times, piece) for piece in pieces]
+                    yield index, torch.cat(scores, dim=2)
 
         at_once = int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, _MOST_STARTS_AT_ONCE))
         totals = self._summed(score, self._starts(truth), at_once, reporter)
-        self.output.write(SCORES, self._table(totals, coefficients).to_csv(index=False).encode())
+        self.output.write(SCORES, self._table(totals, climatology.has_annual_cycle).to_csv(index=False).encode())
 
     def _summed(
         self,
@@ -119,7 +118,7 @@ class ScoreJob(OutputJob):
         stoppable(add_up, save)
         return totals
 
-    def _table(self, totals: Totals, coefficients: list[np.ndarray]) -> pd.DataFrame:
+    def _table(self, totals: Totals, annual_cycle: bool) -> pd.DataFrame:
         means = totals.means()
         return pd.DataFrame(
             {
@@ -132,7 +131,7 @@ class ScoreJob(OutputJob):
                 "units": channel.variable.units if metric == "rmse" else "1",
                 "starts": int(totals.counts[i, m, c]),
                 "period": self.settings.period,
-                "climatology": "annual cycle" if coefficients[c].shape[1] > 1 else "mean only",
+                "climatology": "annual cycle" if annual_cycle else "mean only",
                 "data": self.experiment.data_label,
             }
             for c, channel in enumerate(self.experiment.channels)

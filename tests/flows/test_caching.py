@@ -148,9 +148,9 @@ def test_synthesis_reads_each_coarse_field_once(finished, monkeypatch):
     shutil.rmtree(finished.output("synthetic").parent)
     reads, original = [], Archive.read
 
-    def counted(archive, channel, times):
+    def counted(archive, channel, times, *out):
         reads.extend((channel.name, time) for time in times)
-        return original(archive, channel, times)
+        return original(archive, channel, times, *out)
 
     monkeypatch.setattr(Archive, "read", counted)
     finished.run()
@@ -177,6 +177,22 @@ def test_a_region_without_values_over_the_sea(tmp_path):
     project.run(*changes)
     synthetic = xr.open_zarr(project.output("synthetic", *changes), chunks=None)
     assert (synthetic.t2m[-1].notnull() == land).all()
+
+
+def test_a_shared_trunk_is_trained_once_for_all_variables(finished):
+    worked = finished.run("superres.trunk_steps=5", until=Stage.SUPERRES)
+    assert worked == [f"superres {name}" for name in ("trunk", "z_500", "t2m", "sst", "tp6h")]
+    changes = ("superres.trunk_steps=5", "superres.overrides.sst.steps=2")
+    assert finished.run(*changes, until=Stage.SUPERRES) == ["superres sst"]
+
+
+def test_synthetic_fields_are_rounded_as_grib_would_unless_asked_otherwise(finished):
+    finished.run("synthesis.precision=exact", until=Stage.SYNTHESIS)
+    rounded, exact = (
+        xr.open_zarr(finished.output("synthetic", f"synthesis.precision={how}"), chunks=None).z[-1].values
+        for how in ("grib", "exact")
+    )
+    assert 0 < np.abs(rounded - exact).max() <= np.ptp(exact) / 2**16
 
 
 def test_a_fine_source_alone_trains_a_forecaster(finished):

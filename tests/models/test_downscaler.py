@@ -46,7 +46,7 @@ def test_tiles_that_disagree_leave_no_seam(pair, monkeypatch):
     torch.manual_seed(0)
     # The worst case: each tile is off by its own constant, so that butted tiles would jump by up to 1.
     monkeypatch.setattr(
-        model.network, "forward", lambda coarse, rough, place, hour: torch.rand(len(place), 1, 1, 1).round()
+        model.network, "forward", lambda coarse, rough, place, hour, head: torch.rand(len(place), 1, 1, 1).round()
     )
     result = model.downscale(torch.zeros(1, 1, *coarse.shape), MIDNIGHT, SMALL.overlap)[0].numpy()
     around = np.hstack([result, result[:, :1]]) if fine.periodic else result
@@ -74,9 +74,19 @@ def test_the_paper_model_has_the_papers_strides_and_about_fifty_million_weights(
     assert 45e6 < sum(parameter.numel() for parameter in model.parameters()) < 55e6
 
 
+def test_a_model_that_starts_from_a_trunk_gives_its_heads_fields():
+    coarse, fine = PAIRS["global 2"]
+    trunk, own = (build_downscaler(SMALL, coarse, fine, 3, target, 0) for target in (None, 1))
+    for tensor in (trunk.network.upsample.weight, trunk.network.upsample.bias, trunk.scale):
+        torch.nn.init.normal_(tensor)
+    own.start_from(trunk.state_dict())
+    tiles = (torch.randn(2, 3, 14, 14), torch.tensor([[0, 0], [3, 5]]), MIDNIGHT.repeat(2))
+    torch.testing.assert_close(own(*tiles), trunk(*tiles, torch.tensor([1, 1])), atol=1e-4, rtol=1e-4)
+
+
 def test_missing_points_take_their_nearest_value_across_the_meridian():
     field = np.array([[np.nan, np.nan, np.nan, 1, 2]], np.float32)
-    assert fill_missing(field, periodic=True)[0, 0] == 2
+    assert fill_missing(field.copy(), periodic=True)[0, 0] == 2
     assert fill_missing(field[None], periodic=False)[0, 0, 0] == 1
 
 

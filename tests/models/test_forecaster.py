@@ -6,7 +6,8 @@ import torch
 from baguan.flows.loading import load_config
 from baguan.models.calendar import CalendarEmbedding
 from baguan.models.embedding import HierarchicalEmbedding
-from baguan.models.losses import weighted_mae
+from baguan.models.losses import state_mae, weighted_mae
+from baguan.models.speed import accelerate
 from baguan.models.swin import SwinBlock
 from baguan.storage.grid import Grid
 from baguan.tasks.forecast.model_files import build_forecaster
@@ -126,3 +127,32 @@ def test_the_loss_weighs_latitudes_and_ignores_missing_targets():
     loss.backward()
     assert loss.item() == pytest.approx((3 * 1 + 4 + 4) / 5)
     assert prediction.grad.isfinite().all() and prediction.grad[0, 0, 0, 1] == 0
+
+
+def loss_and_gradients(model, state, plain=False):
+    model.requires_grad_(True).zero_grad()
+    prediction, rows = model(state, *NOON, torch.full((1, 2, 2), 0.9)), torch.linspace(0.5, 1.5, 7)
+    if plain:
+        loss = weighted_mae(prediction / model.scale, state.flip(2) / model.scale, rows[:, None] * model.valid)
+    else:
+        loss = state_mae(prediction, state.flip(2), rows, model.valid, model.scale)
+    loss.backward()
+    return loss, [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+
+
+def test_working_in_pieces_and_recomputing_equal_the_plain_formulas(monkeypatch):
+    model, state = narrow(Grid(50, 0, 1, 1, 7, 9)), torch.randn(1, 82, 7, 9)
+    model.scale.uniform_(0.5, 2)
+    model.valid[3, :2], state[0, 5, 1] = False, torch.nan
+    expected = loss_and_gradients(model, state, plain=True)
+    monkeypatch.setattr("baguan.models.pieces._PIECE_ELEMENTS", 700)
+    accelerate(model, bfloat16=False, recompute=True, compiled=False)
+    torch.testing.assert_close(loss_and_gradients(model, state), expected)
+
+
+def test_bfloat16_blocks_stay_close_and_keep_the_names_of_their_weights():
+    model, state = narrow(Grid(50, 0, 1, 1, 7, 9)), torch.randn(1, 82, 7, 9)
+    expected, names = model(state, *NOON), list(model.state_dict())
+    accelerate(model, bfloat16=True, recompute=True, compiled=False)
+    error = (model(state, *NOON) - expected).abs().mean()
+    assert 0 < error < 0.03 * (expected - state)[:, :80].abs().mean() and list(model.state_dict()) == names

@@ -22,7 +22,7 @@ def test_streamed_statistics_equal_those_of_the_whole_training_period(finished, 
     sea = xr.load_dataset(finished.folder / "fine/static.nc").lsm == 0
     train["sst"] = train.sst.where(sea)
     weights = np.cos(np.deg2rad(train.latitude))
-    for job, *found in zip(statistics.jobs, *statistics.normalisation(), strict=True):
+    for job, *found in zip(statistics.jobs, *statistics.normalisation, strict=True):
         data = train[job.channel.name]
         expected = (
             data.weighted(weights).mean(),

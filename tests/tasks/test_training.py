@@ -17,10 +17,13 @@ from baguan.storage.series import Series
 from baguan.tasks.forecast.model_files import load_forecaster
 from baguan.tasks.interruption import stop_requested
 from baguan.tasks.stages import Stage
+from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.objectives import Replay
+from baguan.tasks.training.optimisers import learning_rate
 from baguan.tasks.training.samples import Samples
+from baguan.tasks.training.team import Team
 from baguan.tasks.training.tensorboard_log import TensorBoardLog
-from baguan.tasks.training.trainer import Objective, Trainer, learning_rate
+from baguan.tasks.training.trainer import Trainer
 
 DEMO = load_config("demo")
 EVERY_STEP = "runtime.checkpoint_seconds=0"
@@ -48,19 +51,24 @@ class Line(Objective):
         torch.nn.init.zeros_(self.model.weight)
         self.validations, self.validated = validations, []
 
-    def losses(self, slots, randoms):
+    validation_size = 1
+
+    def loads(self, draws):
+        return (lambda: None for _ in draws)
+
+    def losses(self, batch, runner):
         self.calls += 1
         return (self.model.weight[0] - 1).abs() * (np.nan if self.calls in self.broken else 1)
 
-    def validate(self, at_once):
+    def validation_losses(self, indices):
         self.validated.append(self.model.weight.item())
-        return self.validations.pop(0) if self.validations else 0.0
+        return torch.tensor([self.validations.pop(0) if self.validations else 0.0])
 
 
 def train_line(objective, folder, **changes):
     settings = DEMO.forecaster.pretrain.model_copy(update={"steps": 30, **changes})
     runtime, reporter = DEMO.runtime.model_copy(update={"checkpoint_seconds": 0}), Recorder()
-    Trainer(
+    weights = Trainer(
         objective,
         settings,
         [0],
@@ -68,7 +76,9 @@ def train_line(objective, folder, **changes):
         Checkpoints(Folder(str(folder))),
         TensorBoardLog(Folder(f"{folder}-log")),
         reporter,
+        Team(),
     ).train()
+    objective.model.load_state_dict(weights)
     return reporter.messages
 
 
@@ -113,7 +123,7 @@ def test_an_interrupted_training_ends_with_the_same_bits(finished, stage):
     assert reporter.messages == ["Resumed at step 4 of 6."] and job.output.digest() == expected
 
 
-@pytest.mark.parametrize("moment", ["_error", "commit", "validate"])
+@pytest.mark.parametrize("moment", ["_error", "commit", "validation_losses"])
 def test_ctrl_c_at_any_moment_checkpoints_and_loses_nothing(finished, monkeypatch, moment):
     job = finished.pipeline("runtime.checkpoint_seconds=9999", "runtime.micro_batch=4").jobs(Stage.ROLLOUT)[0]
     expected, original, calls = job.output.digest(), getattr(Replay, moment), itertools.count()
@@ -128,7 +138,7 @@ def test_ctrl_c_at_any_moment_checkpoints_and_loses_nothing(finished, monkeypatc
     monkeypatch.setattr(Replay, moment, interrupting)
     with pytest.raises(KeyboardInterrupt):
         job.run(Recorder())
-    assert job.checkpoints.step() == {"_error": 2, "commit": 2, "validate": 6}[moment]
+    assert job.checkpoints.step() == {"_error": 2, "commit": 2, "validation_losses": 6}[moment]
     job.run(Recorder())
     assert job.output.digest() == expected
 
@@ -178,16 +188,16 @@ def test_no_sample_spans_a_gap_and_slots_keep_to_their_partitions():
 
 def test_replay_weighs_the_kth_lead_by_one_over_k_and_replaces_at_the_horizon(finished_once, monkeypatch):
     pipeline = finished_once.pipeline("forecaster.rollout.buffer=1")
-    model = load_forecaster(pipeline.forecasters[Stage.FINETUNE].output, torch.device("cpu")).model
+    model = load_forecaster(pipeline.forecasters[Stage.FINETUNE].output, pipeline.config.runtime).model
     series = pipeline.experiment.real(pipeline.periods.train)
     series.hold()
-    replay = Replay(model, Samples([series], 1), series, pipeline.config.forecaster.rollout, 1e9)
+    replay = Replay(model, Samples([series], 1), series, pipeline.config.forecaster.rollout, True)
     monkeypatch.setattr(replay, "_error", lambda prediction, target: torch.ones(len(target)))
     weights, starts = [], []
-    for step in range(6):
-        weights.append(replay.losses(range(1), [np.random.default_rng([1, step])]).item())
-        replay.commit()
-        starts += [trajectory.start for trajectory in replay.buffers.values()]
-        assert not any(trajectory.state.requires_grad for trajectory in replay.buffers.values())
+    for load in list(replay.loads(Draw([0], [np.random.default_rng([1, step])]) for step in range(6))):
+        weights.append(replay.losses(load(), model).item())
+        replay.commit(True)
+        starts += [trajectory.start for trajectory, _ in replay.buffers.values()]
+        assert not any(state.requires_grad for _, state in replay.buffers.values())
     assert weights == pytest.approx([1, 1 / 2, 1 / 3] * 2)
     assert starts[0] == starts[1] != starts[2] == starts[3]

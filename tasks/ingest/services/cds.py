@@ -38,6 +38,7 @@ _HOW_TO_GET_A_KEY = (
 
 class CdsSource(DownloadingSource):
     title = "the CDS"
+    has_queue = True
     native_step = 0.25
     step_hours = 1
     divisible = ("day", "variable", "pressure_level", "time")

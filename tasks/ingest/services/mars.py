@@ -46,6 +46,7 @@ def forecast_run(times: np.ndarray) -> np.ndarray:
 
 class MarsSource(DownloadingSource):
     title = "MARS"
+    has_queue = True
     native_step = 0.1
     divisible = ("date", "param", "levelist", "time", "step")
     settings: AccountSettings

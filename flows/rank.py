@@ -1,0 +1,89 @@
+"""One rank of a forecaster's training, as torchrun starts it. It needs no Prefect."""
+
+import datetime as dt
+import json
+import os
+import signal
+import threading
+import time
+
+from baguan.flows.failures import message_for
+from baguan.tasks.reporter import Reporter
+
+# Staging one node's partition can keep the others waiting for hours.
+_PATIENCE = dt.timedelta(hours=12)
+
+
+class _Relay(Reporter):
+    """To the process that started the ranks."""
+
+    def send(self, *report: object) -> None:
+        from baguan.flows.ranks import REPORT_MARK
+
+        os.write(1, f"{REPORT_MARK}{json.dumps(report)}\n".encode())
+
+    def progress(self, done: int, total: int, note: str = "") -> None:
+        self.send("progress", done, total, note)
+
+    def curve(self, rows: list[list[float]]) -> None:
+        self.send("curve", rows)
+
+    def info(self, message: str) -> None:
+        self.send("info", message)
+
+    def warn(self, message: str) -> None:
+        self.send("warn", message)
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _train() -> None:
+    import torch
+    import torch.distributed as dist
+
+    from baguan.flows.config import Config
+    from baguan.flows.pipeline import Pipeline
+    from baguan.storage.errors import BaguanError
+    from baguan.tasks.experiment import choose_device
+    from baguan.tasks.stages import Stage
+    from baguan.tasks.training.team import Team
+
+    config, place = Config.model_validate_json(os.environ["BAGUAN_RANK_CONFIG"]), os.environ["BAGUAN_RANK_PLACE"]
+    job = Pipeline(config, read_only=True).forecasters[Stage(place.partition("/")[0])]
+    if job.place != place:
+        raise BaguanError(f"The inputs of {job.name} changed as it started, or differ between the nodes.")
+    if (device := choose_device(config.runtime)).type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        device = torch.device("cuda", torch.cuda.current_device())
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    job.team = team = Team(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"]), device)
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: setattr(team, "stopping", True))
+    job.build(_Relay() if team.leads else Reporter())
+    if team.leads:
+        _Relay().send("written", job.output.written)
+    team.sum(0)
+
+
+def main() -> None:
+    from baguan.tasks.interruption import Stopped
+
+    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    try:
+        _train()
+    except Stopped:
+        _Relay().send("error", "The ranks were told to stop, and have checkpointed. The same command continues.")
+    except Exception as error:
+        if (message := message_for(error)) is None:
+            raise
+        _Relay().send("error", message)
+        os._exit(1)
+    os._exit(0)  # Prefetching threads and the process group need not be waited for.
+
+
+if __name__ == "__main__":
+    main()

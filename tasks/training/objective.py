@@ -1,0 +1,56 @@
+"""What the trainer asks of whatever it trains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from baguan.storage.checkpoints import Tensors
+from baguan.tasks.reporter import Reporter
+
+
+class Draw(NamedTuple):
+    """Some slots of one step's batch. All of a slot's chance comes from its generator."""
+
+    slots: Sequence[int]
+    randoms: list[np.random.Generator]
+
+
+class Objective(ABC):
+    model: nn.Module
+    validation_size: int
+    # What a prefetched sample takes; zero if the data is in memory, so that there is nothing to wait for.
+    sample_bytes: int = 0
+    # Whether a batch may stand in for one that is late.
+    reuses: bool = False
+
+    def slot_order(self, batch: int) -> Sequence[int]:
+        """Ranks take consecutive runs of it."""
+        return range(batch)
+
+    @abstractmethod
+    def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Any]]:
+        """For each draw, a function that reads its batch. These run ahead of the training, on other threads."""
+
+    @abstractmethod
+    def losses(self, batch: Any, runner: nn.Module) -> Tensor:
+        """The loss of each slot, by calling `runner` in place of the model."""
+
+    @abstractmethod
+    def validation_losses(self, indices: Sequence[int]) -> Tensor: ...
+
+    def commit(self, finite: bool) -> None:  # noqa: B027
+        """Ends a step. `losses` must change nothing lasting, since a step may be interrupted."""
+
+    def metrics(self) -> dict[str, float]:
+        """For the log, since the last call."""
+        return {}
+
+    def state(self) -> Tensors:
+        """What this rank must keep over a restart, beyond the model, under names that no other rank uses."""
+        return {}
+
+    def restore(self, state: Tensors, slots: Sequence[int], reporter: Reporter) -> None:  # noqa: B027
+        """Take these slots' part from the states of all ranks. The model is restored already."""

@@ -1,0 +1,136 @@
+"""Several gloo ranks under torchrun, against one process with the same global batch."""
+
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.torch
+import torch
+from tiny import FINE, Recorder, simulated_dataset
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.fingerprint import fingerprint
+from baguan.tasks.stages import Stage
+
+STAGES = (Stage.PRETRAIN, Stage.FINETUNE, Stage.ROLLOUT)
+
+
+def weights(job):
+    return safetensors.torch.load(job.output.read("model.safetensors"))
+
+
+def retrained(project, stage, *changes, reporter=None):
+    """The weights that were there, and those that the job now gives."""
+    pipeline = project.pipeline(*changes)
+    job = pipeline.forecasters[stage]
+    before = weights(job)
+    job.output.folder.delete_all()
+    pipeline.run_job(job, reporter or Recorder())
+    return before, weights(job)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_match_one_in_all_three_stages(finished, parallel):
+    for stage in reversed(STAGES):
+        changes = [
+            "runtime.ranks=2",
+            f"runtime.parallel={parallel}",
+            "runtime.micro_batch=1",
+            "runtime.recompute=true",
+        ]
+        torch.testing.assert_close(*retrained(finished, stage, *changes), atol=1e-5, rtol=0)
+
+
+class Meddling(Recorder):
+    def __init__(self, step, act):
+        super().__init__()
+        self.step, self.act = step, act
+
+    def progress(self, done, total, note=""):
+        if self.act and done >= self.step:
+            act, self.act = self.act, None
+            act(
+                [
+                    child
+                    for child in psutil.Process().children(recursive=True)
+                    if "baguan.flows" in " ".join(child.cmdline())
+                ]
+            )
+
+
+LONGER = ["forecaster.rollout.steps=25", "runtime.checkpoint_seconds=0"]
+
+
+def test_killing_one_rank_loses_nothing_and_all_listen_on_loopback(finished):
+    def kill_one(processes):
+        ours = [process for process in processes if "server_process" not in " ".join(process.cmdline())]
+        addresses = {c.laddr.ip for process in ours for c in process.net_connections() if c.status == "LISTEN"}
+        assert addresses == {"127.0.0.1"}
+        [process for process in ours if process.cmdline()[-1] == "baguan.flows.rank"][-1].kill()
+
+    finished.run(*LONGER, until=Stage.ROLLOUT)
+    reporter = Meddling(3, kill_one)
+    torch.testing.assert_close(
+        *retrained(finished, Stage.ROLLOUT, *LONGER, "runtime.ranks=2", reporter=reporter), atol=1e-4, rtol=0
+    )
+    assert "A rank died" in reporter.messages[0] and "Resumed at step" in reporter.messages[1]
+
+
+def test_sharded_ranks_checkpoint_when_stopped_and_one_process_resumes(finished):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    finished.run(*LONGER, until=Stage.ROLLOUT)
+    job = finished.pipeline(*LONGER).forecasters[Stage.ROLLOUT]
+    expected, sharded = (
+        weights(job),
+        ["runtime.ranks=2", "runtime.parallel=fsdp", "runtime.checkpoint_seconds=9999"],
+    )
+    with pytest.raises(KeyboardInterrupt):
+        retrained(finished, Stage.ROLLOUT, *LONGER, *sharded, reporter=Meddling(3, interrupt))
+    assert 3 <= job.checkpoints.step() < 25 and len(job.checkpoints.folder.names()) == 2
+    with pytest.raises(KeyboardInterrupt):
+        job.run(Meddling(job.checkpoints.step() + 2, interrupt))
+    finished.run(*LONGER, *sharded, until=Stage.ROLLOUT)
+    torch.testing.assert_close(weights(job), expected, atol=1e-4, rtol=0)
+
+
+def test_two_nodes_stage_and_read_only_their_own_partitions(finished, tmp_path):
+    """The months are dealt in turn: January and February 2024 (real), December 2022 and January 2023."""
+    changes = ["periods.train=[2024-01-01/2024-01-10, 2024-02-01]", "periods.superres=2024-01-01/2024-01-10"]
+    shutil.rmtree(finished.folder / "work")
+    simulated_dataset(FINE, ["2024-02-01"]).to_netcdf(finished.folder / "fine/february.nc")
+    changes += ["forecaster.partitions=2"]
+    finished.run(*changes, until=Stage.FINETUNE)
+    nodes = [
+        "runtime.nodes=2",
+        "runtime.launcher=local",
+        "runtime.memory_gb=0",
+        f"runtime.ssd={{path: {tmp_path}, gb: 1}}",
+    ]
+    torch.testing.assert_close(*retrained(finished, Stage.FINETUNE, *changes, *nodes), atol=1e-5, rtol=0)
+    pipeline = finished.pipeline(*changes)
+    series = [pipeline.experiment.real(pipeline.periods.train), pipeline.synthesis.series()]
+    moments = {
+        fingerprint(one.digests(time)): str(np.datetime64(time, "h"))
+        for one in series
+        for time in one.times.tolist()
+    }
+    first, second = ({moments[copy.name] for copy in tmp_path.glob(f"baguan-states/node-{n}/*")} for n in (0, 1))
+    assert {moment[:7] for moment in second} == {"2024-02", "2023-01"} and first & second == {"2023-01-01T00"}
+    assert first | second == set(moments.values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["runtime.ranks=3"], "batch of 4 cannot be shared evenly by 3"),
+        (["runtime.nodes=2"], "multiple of `runtime.nodes`"),
+        (["runtime.nodes=2", "forecaster.partitions=2"], "needs a Slurm allocation"),
+    ],
+)
+def test_ranks_that_cannot_work_are_refused_before_the_run(finished_once, changes, message, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    with pytest.raises(BaguanError, match=message):
+        finished_once.pipeline(*changes).check(None, Recorder())
