@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PACKAGES := baguan.flows baguan.tasks baguan.models baguan.storage
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/baguan run demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow
 
 # mypy and import-linter find the packages through a folder named baguan.
 lint: $(VENV)/.installed-dev

@@ -1,7 +1,7 @@
 """Peak memory and time of each stage, on simulated data with narrow networks.
 
-    python benchmarks/memory.py full-size ROOT    # 1801×3600, 82 channels, a few times; needs 45 GB of disk
-    python benchmarks/memory.py growth ROOT       # 1°, a period and then ten times that period
+python benchmarks/memory.py full-size ROOT    # 1801×3600, 82 channels, a few times; needs 45 GB of disk
+python benchmarks/memory.py growth ROOT       # 1°, a period and then ten times that period
 """
 
 import argparse
@@ -22,7 +22,10 @@ _BRIEF = {"steps": 2, "batch": 1, "validations": 1, "validation_samples": 1}
 _NARROW = {"width": 8, "heads": 1}
 COMMON = {
     "extends": "paper",
-    "superres": {"network": {**_NARROW, "depths": [1], "window": 4, "learned_channels": 1, "detail_channels": 1}, **_BRIEF},
+    "superres": {
+        "network": {**_NARROW, "depths": [1], "window": 4, "learned_channels": 1, "detail_channels": 1},
+        **_BRIEF,
+    },
     "synthesis": {"precision": "grib"},
     "forecaster": {
         "network": {**_NARROW, "depth": 2, "token_width": 8, "ensemble_queries": 1, "window": [10, 10]},
@@ -40,7 +43,10 @@ def config(coarse: float, fine: float, times: dict[str, int], memory_gb: float) 
     return COMMON | {
         "coarse": {"source": "simulated", "like": "era5", "resolution": coarse},
         "fine": {"source": "simulated", "like": "ifs", "resolution": fine},
-        "periods": {"superres": [], **{n: f"{starts[n]}/{starts[n] + 6 * (count - 1)}" for n, count in times.items()}},
+        "periods": {
+            "superres": [],
+            **{n: f"{starts[n]}/{starts[n] + 6 * (count - 1)}" for n, count in times.items()},
+        },
         "runtime": {"device": "cpu", "memory_gb": memory_gb, "prefetch_gb": 0.1, "replay_checkpoint_gb": 1},
     }
 

@@ -15,12 +15,12 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture, as_completed, wait
-from prefect.states import Completed
-from prefect.utilities.annotations import quote
+from prefect.states import Cancelled, Completed, Failed
 from prefect_dask import DaskTaskRunner
 
 from baguan.flows.board import Board
 from baguan.flows.config import Config
+from baguan.flows.failures import message_for
 from baguan.flows.pipeline import Pipeline
 from baguan.flows.task_reporter import TaskReporter
 from baguan.storage.errors import BaguanError
@@ -129,8 +129,8 @@ def _require_workers(address: str, gpu: bool) -> None:
         )
 
 
-def _on_worker(config: Config, stage: Stage, name: str, board: tuple[str, UUID], stop: str) -> State[Any]:
-    pipeline, asked, ended = Pipeline(config), threading.Event(), threading.Event()
+def _on_worker(config: str, stage: Stage, name: str, board: tuple[str, UUID], stop: str) -> State[Any]:
+    pipeline, asked, ended = Pipeline(Config.deserialised(config)), threading.Event(), threading.Event()
     job = next(job for job in pipeline.jobs(stage) if job.name == name)
     told = distributed.Event(stop, distributed.get_client())
 
@@ -140,7 +140,7 @@ def _on_worker(config: Config, stage: Stage, name: str, board: tuple[str, UUID],
                 asked.set()
 
     if told.is_set():
-        raise BaguanError("The run was stopped.")
+        return Cancelled(message="The run was stopped.")
     threading.Thread(target=watch, daemon=True).start()
     try:
         with stopping_on(asked), Board(*board, heeds_cancellation=False) as own_board:
@@ -148,7 +148,11 @@ def _on_worker(config: Config, stage: Stage, name: str, board: tuple[str, UUID],
             worked = pipeline.run_job(job, reporter)
             reporter.finished()
     except Stopped:
-        raise BaguanError("The run was stopped, and this task has checkpointed.") from None
+        return Cancelled(message="The run was stopped, and this task has checkpointed.")
+    except Exception as error:
+        if (message := message_for(error)) is None:
+            raise
+        return Failed(message=message)  # Exceptions do not travel back, since no result is stored.
     finally:
         ended.set()
     return Completed() if worked else Completed(name="Cached")
@@ -166,7 +170,7 @@ def run_on_cluster(config: Config, jobs: Sequence[Job], board: Board) -> Iterato
             )
             # A service with a queue gets one partition at a time, so that `in_flight` still holds.
             lane = job.ingest.role if isinstance(job, IngestJob) and job.ingest.source.has_queue else job.name
-            arguments = (quote(config), stage, job.name, (board.name, board.flow_run), stop)
+            arguments = (config.serialised(), stage, job.name, (board.name, board.flow_run), stop)
             futures[future := remote.submit(*arguments, wait_for=last_order.get(lane, []))] = job
             last_order[lane] = [future]
     try:

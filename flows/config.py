@@ -2,6 +2,7 @@
 
 import datetime as dt
 import itertools
+import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -170,6 +171,17 @@ class Config(Settings):
     def file(self) -> str:
         """The absolute path that it was loaded from, or the name of its preset."""
         return self._file
+
+    def serialised(self) -> str:
+        """For workers and ranks, which must not read a file that may have been edited since."""
+        return json.dumps([self._file, self.model_dump(mode="json")])
+
+    @classmethod
+    def deserialised(cls, text: str) -> "Config":
+        file, settings = json.loads(text)
+        config = cls(**settings)
+        config._file = file
+        return config
 
     @field_validator("custom_variables")
     @classmethod

@@ -8,14 +8,13 @@ import torch
 
 from baguan.flows.pipeline import Pipeline
 from baguan.tasks.forecast.model_files import build_forecaster
-from baguan.tasks.ingest.source import Wanted
 from baguan.tasks.jobs import Job
 from baguan.tasks.stages import Stage
 from baguan.tasks.superres.coarse import aligned_axes
 from baguan.tasks.superres.stage import SuperresJob
 
-# ERA5's fields keep 0.5 to 0.65 of their size under the archives' codec.
-_COMPRESSION = 0.58
+# The share of their size that fields keep in an archive: ERA5's 0.4 to 0.65, rounded ones less, exact ones more.
+_COMPRESSION = {"real": 0.55, "grib": 0.45, "exact": 0.65}
 _LEDGER_BYTES = 65
 _TENSORBOARD_BYTES_A_STEP = 100
 _CLIMATOLOGY_FIELDS = 28
@@ -60,7 +59,7 @@ class Estimates:
     def __init__(self, pipeline: Pipeline, trains: bool = True) -> None:
         self.pipeline, self.config, self.runtime = pipeline, pipeline.config, pipeline.config.runtime
         self.costs: dict[Job, Cost] = {}
-        self.scratch = 0.0
+        self.scratch = self.ssd = 0.0
         self._ingests()
         if trains and not pipeline.obstacle(Stage.ROLLOUT):
             self.points = math.prod(pipeline.experiment.grid.shape)
@@ -75,16 +74,19 @@ class Estimates:
         return min(self.runtime.memory_gb * 1e9, self._times(*periods) * self.state_bytes)
 
     @staticmethod
-    def _archived(wanted: Wanted | int, points: int) -> float:
-        fields = wanted if isinstance(wanted, int) else sum(map(len, wanted.values()))
-        return fields * (4 * points * _COMPRESSION + _LEDGER_BYTES)
+    def _archived(fields: int, points: int, kind: str) -> float:
+        return fields * (4 * points * _COMPRESSION[kind] + _LEDGER_BYTES)
+
+    def _activations(self, tokens: int, width: int, blocks: int) -> float:
+        a_block = tokens * width * _ACTIVATION_BYTES / (1 if self.runtime.bfloat16 is False else 1.6)
+        return a_block + 4 * tokens * width * blocks if self.runtime.recompute else a_block * blocks
 
     def _ingests(self) -> None:
         for ingest in self.pipeline.ingests.values():
             source, points = ingest.source, math.prod(ingest.archive.grid.shape)
             for job in ingest.jobs:
                 transfer = source.transfer_bytes(job.lacking) if job.lacking else 0
-                self.costs[job] = Cost(transfer, self._archived(job.wanted, points))
+                self.costs[job] = Cost(transfer, self._archived(sum(map(len, job.wanted.values())), points, "real"))
             largest = max(ingest.jobs, key=lambda job: self.costs[job].transfer)
             at_once = source.scratch_bytes(largest.lacking) if largest.lacking else 0
             if at_once and source.settings.keep_raw:
@@ -105,10 +107,10 @@ class Estimates:
         flops = tokens * (2 * weights + 4 * blocks * network.window**2 * width)
         parameters = weights + network.learned_channels * self.points
         tiles = math.prod(len(axis.covering_starts(settings.overlap)) for axis in (rows, cols))
-        return _Network(parameters, flops, tokens * width * blocks * _ACTIVATION_BYTES), tiles
+        return _Network(parameters, flops, self._activations(tokens, width, blocks)), tiles
 
     def _superres(self) -> None:
-        pipeline, constants = self.pipeline, self.points * (1 + 4 * len(self.config.static_channels()))
+        pipeline, constants = self.pipeline, self.points
         for statistics in pipeline.statistics.jobs:
             size = 4 * self.points * _CLIMATOLOGY_FIELDS
             self.costs[statistics] = Cost(kept=size, host_memory=8 * size)
@@ -121,9 +123,12 @@ class Estimates:
             )
             flops_a_state += network.flops * tiles
             models += 4 * network.parameters + constants
-        for part in pipeline.jobs(Stage.SYNTHESIS):
-            times = len(part.times)  # type: ignore[attr-defined]
-            kept = self._archived(times * len(pipeline.channels), self.points)
+            if job.trunk:
+                sizes = (job.trunk.settings.steps, settings.batch, self.runtime.micro_batch)
+                self.costs[job.trunk] = network.training(*sizes, constants, data)
+        for part in pipeline.synthesis.jobs if pipeline.synthesis else ():
+            times = len(part.times)
+            kept = self._archived(times * len(pipeline.channels), self.points, self.config.synthesis.precision)
             self.costs[part] = Cost(kept=kept, gpu_memory=models, flops=flops_a_state * times)
         for scored in self._scored("superres"):
             self.costs[scored] = Cost(gpu_memory=models, flops=flops_a_state * self._starts())
@@ -145,17 +150,23 @@ class Estimates:
         network = _Network(
             parameters,
             tokens * (2 * (parameters - model.positions.numel()) + 4 * shape.depth * window * shape.width),
-            tokens * shape.width * shape.depth * _ACTIVATION_BYTES + 8 * self.state_bytes,
+            self._activations(tokens, shape.width, shape.depth) + 6 * self.state_bytes,
         )
         constants = self.points * (len(pipeline.channels) + 4 * statics)
         for stage, job in pipeline.forecasters.items():
             batch, at_once = job.optimisation.batch, self.runtime.micro_batch
             data = self._held("train", "validation", *(["synthetic"] if job.synthesis else []))
             data += 2 * min(at_once or batch, batch) * self.state_bytes
-            data += batch * settings.rollout.buffer * self.state_bytes * (stage == Stage.ROLLOUT)
+            ranks = self.runtime.nodes * (
+                max(1, torch.cuda.device_count()) if self.runtime.ranks == "auto" else self.runtime.ranks
+            )
+            data += max(1, batch // ranks) * settings.rollout.buffer * self.state_bytes * (stage == Stage.ROLLOUT)
             self.costs[job] = network.training(job.optimisation.steps, batch, at_once, constants, data)
+        if self.runtime.ssd:
+            own_share = self._times("train", "synthetic") * self.state_bytes / self.runtime.nodes
+            self.ssd = min(self.runtime.ssd.gb * 1e9, own_share)
         leads = self.config.evaluate.max_lead_hours // 6
-        host = self._held(self.config.evaluate.period) + (_CLIMATOLOGY_FIELDS + 6) * self.state_bytes
+        host = self._held(self.config.evaluate.period) + 6 * self.state_bytes
         for scored in self._scored("pretrain", "finetune", "forecaster"):
             self.costs[scored] = Cost(host_memory=host, flops=network.flops * leads * self._starts())
 
@@ -165,7 +176,11 @@ class Estimates:
         checkpoints = max((cost.checkpoints for cost in todo), default=0)
         return {
             "transfer_bytes": round(sum(cost.transfer for cost in todo)),
-            "disk_bytes": {"root": round(sum(c.kept for c in self.costs.values())), "scratch": round(self.scratch)},
+            "disk_bytes": {
+                "root": round(sum(c.kept for c in self.costs.values())),
+                "scratch": round(self.scratch),
+                "ssd": round(self.ssd),
+            },
             "root_bytes_to_write": round(sum(cost.kept for cost in todo) + checkpoints),
             "host_memory_bytes": round(_PROCESS_BYTES + max((cost.host_memory for cost in todo), default=0)),
             "gpu_memory_bytes": round(max((cost.gpu_memory for cost in todo), default=0)),

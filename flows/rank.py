@@ -52,7 +52,7 @@ def _train() -> None:
     from baguan.tasks.stages import Stage
     from baguan.tasks.training.team import Team
 
-    config, place = Config.model_validate_json(os.environ["BAGUAN_RANK_CONFIG"]), os.environ["BAGUAN_RANK_PLACE"]
+    config, place = Config.deserialised(os.environ["BAGUAN_RANK_CONFIG"]), os.environ["BAGUAN_RANK_PLACE"]
     job = Pipeline(config, read_only=True).forecasters[Stage(place.partition("/")[0])]
     if job.place != place:
         raise BaguanError(f"The inputs of {job.name} changed as it started, or differ between the nodes.")

@@ -4,6 +4,7 @@ Storage decides what is done. Prefect's own cache is off, since it would vouch f
 """
 
 import contextlib
+import contextvars
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -31,10 +32,20 @@ from baguan.tasks.jobs import Job
 from baguan.tasks.stages import Stage
 
 _SECONDS_TO_RECORD = 20
+_work: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("work")
 
 
-def flow_name(what: str) -> str:
-    return f"baguan-{what}"
+def _current_work() -> None:
+    _work.get()()
+
+
+def _run_as_flow(name: str, what: str, work: Callable[[], None], task_runner: Any = None) -> None:
+    """The flow is sent to Dask's workers with each task, so it cannot be a closure over this process's state."""
+    _work.set(work)
+    run_name = _literal(f"{name} {what}")
+    flow(name=f"baguan-{what}", flow_run_name=run_name, persist_result=False, task_runner=task_runner)(
+        _current_work
+    )()
 
 
 def _literal(name: str) -> str:
@@ -64,14 +75,9 @@ class PipelineRun:
 
     def as_flow(self, what: str, work: Callable[[], None]) -> None:
         """For a run from a terminal; a worker's run is inside a flow already."""
-
-        @flow(name=flow_name(what), flow_run_name=_literal(f"{self.name} {what}"), persist_result=False)
-        def whole_run() -> None:
-            work()
-
         try:
             with _marked_as_ours():
-                whole_run()
+                _run_as_flow(self.name, what, work)
         finally:
             if hasattr(self, "board"):
                 self.board.record_cancellation()
@@ -118,8 +124,7 @@ class PipelineRun:
     def _subflow(self, stage: Stage, jobs_for_dask: int) -> None:
         """A cluster is started only for a stage that has several jobs to do."""
 
-        @flow(name=flow_name(stage), flow_run_name=_literal(f"{self.name} {stage}"), persist_result=False)
-        def one_stage() -> None:
+        def work() -> None:
             self.board.stage_run = _signed_run()
             self._stage(stage, on_cluster=jobs_for_dask > 1)
 
@@ -127,9 +132,9 @@ class PipelineRun:
             from baguan.flows.cluster import task_runner
 
             with task_runner(self.pipeline.config.runtime, stage, jobs_for_dask) as runner:
-                one_stage.with_options(task_runner=runner)()
+                _run_as_flow(self.name, stage, work, runner)
         else:
-            one_stage()
+            _run_as_flow(self.name, stage, work)
 
     def _stage(self, stage: Stage, on_cluster: bool) -> None:
         pipeline, failures = self.pipeline, dict[str, BaseException]()
@@ -152,7 +157,9 @@ class PipelineRun:
             self._last_task = state.state_details.task_run_id or self._last_task
             self._done += state.is_completed()
             if state.is_final() and not state.is_completed():
-                failures[job.name] = state.result(raise_on_failure=False)
+                failures[job.name] = (
+                    BaguanError(state.message) if job in away else state.result(raise_on_failure=False)
+                )
             if job.stage == Stage.SUPERRES and (state.name != "Cached" or job is jobs[-1]):
                 table = summaries.superres_table(self.pipeline.superres, failures)
                 self._show("superres", "Super-resolution against bicubic", table)

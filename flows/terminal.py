@@ -119,6 +119,7 @@ class Terminal(Reporter):
             f"  root         {decimal(costs['disk_bytes']['root'])} in all, "
             f"{decimal(costs['root_bytes_to_write'])} to write\n"
             f"  scratch      {decimal(costs['disk_bytes']['scratch'])}\n"
+            f"  each SSD     {decimal(costs['disk_bytes']['ssd'])}\n"
             f"  host memory  {decimal(costs['host_memory_bytes'])}\n"
             f"  GPU memory   {decimal(costs['gpu_memory_bytes'])}\n"
             f"  GPU-hours    {rounded(costs['gpu_hours'])}"

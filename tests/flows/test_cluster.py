@@ -14,6 +14,7 @@ from baguan.flows.cluster import slurm_cluster
 TWO = "variables=[t2m, sst]"
 
 
+@pytest.mark.slow
 def test_a_killed_worker_of_a_local_cluster_loses_nothing(tmp_path, prefect_api):
     changes = [TWO, "superres.steps=150", "runtime.checkpoint_seconds=0.1"]
     alone, shared = Project.create(tmp_path / "alone"), Project.create(tmp_path / "shared")
@@ -50,12 +51,24 @@ def scheduler(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_every_stage_on_an_existing_scheduler_gives_the_same_scores(
     finished_once, tmp_path, prefect_api, scheduler
 ):
     project, cluster = Project.create(tmp_path), f"--set=runtime.dask.cluster={scheduler}"
     refused = baguan("run", project.config, cluster, "--set=runtime.dask.gpus=true", env=prefect_api)
     assert refused.returncode == 1 and "--resources GPU=1" in refused.stderr, refused.stderr
+    failed = baguan(
+        "run",
+        project.config,
+        cluster,
+        "--set=superres.overrides.sst={steps: 12, learning_rate: 1.0e+30}",
+        env=prefect_api,
+    )
+    assert (
+        failed.stderr.startswith("Error: superres sst: Training diverged")
+        and "Completed  superres tp6h" in failed.stdout
+    )
     result = baguan("run", project.config, cluster, env=prefect_api)
     assert result.returncode == 0, result.stderr
     assert project.output("scores").read_bytes() == finished_once.output("scores").read_bytes()

@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 import pytest
 import yaml
 
+from baguan.flows.config import Config
 from baguan.flows.loading import _PRESETS, load_config
 from baguan.storage.errors import BaguanError
 
@@ -115,3 +119,12 @@ def test_the_paper_preset_inherits_nothing_from_small():
 
     small, paper = (keys(yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())) for name in ("small", "paper"))
     assert small <= paper
+
+
+def test_the_reference_names_every_setting():
+    reference, schema = (
+        (Path(__file__).parents[2] / "docs/configuration.md").read_text(),
+        Config.model_json_schema(),
+    )
+    keys = {key for model in (schema, *schema["$defs"].values()) for key in model["properties"]}
+    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", reference)] == []

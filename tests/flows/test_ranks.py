@@ -30,6 +30,7 @@ def retrained(project, stage, *changes, reporter=None):
     return before, weights(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_ranks_match_one_in_all_three_stages(finished, parallel):
     for stage in reversed(STAGES):
@@ -62,6 +63,7 @@ class Meddling(Recorder):
 LONGER = ["forecaster.rollout.steps=25", "runtime.checkpoint_seconds=0"]
 
 
+@pytest.mark.slow
 def test_killing_one_rank_loses_nothing_and_all_listen_on_loopback(finished):
     def kill_one(processes):
         ours = [process for process in processes if "server_process" not in " ".join(process.cmdline())]
@@ -77,6 +79,7 @@ def test_killing_one_rank_loses_nothing_and_all_listen_on_loopback(finished):
     assert "A rank died" in reporter.messages[0] and "Resumed at step" in reporter.messages[1]
 
 
+@pytest.mark.slow
 def test_sharded_ranks_checkpoint_when_stopped_and_one_process_resumes(finished):
     def interrupt(_):
         raise KeyboardInterrupt

@@ -26,6 +26,7 @@ class Served:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}/api"
+        self.client = httpx.Client(timeout=30, headers={"Connection": "close"})
         self.home = {"PREFECT_HOME": str(folder / "prefect")}
         self.environment = os.environ | self.home | {"PREFECT_API_URL": self.url}
 
@@ -44,9 +45,8 @@ class Served:
             assert process.wait(90) == 0, log.read_text()
 
     def post(self, path, body=None):
-        client = httpx.Client(transport=httpx.HTTPTransport(retries=2), timeout=30)
         answer = wait_for(
-            lambda: (found := client.post(f"{self.url}/{path}", json=body or {})).status_code != 503 and found
+            lambda: (found := self.client.post(f"{self.url}/{path}", json=body or {})).status_code != 503 and found
         )
         return answer.raise_for_status().json()
 
@@ -59,7 +59,8 @@ class Served:
         return self.post("flow_runs/filter", {"flow_runs": conditions, "sort": "START_TIME_DESC"})
 
     def start(self, flow, **parameters):
-        (deployment,) = self.post("deployments/filter", {"flows": {"name": {"any_": [f"baguan-{flow}"]}}})
+        named = {"flows": {"name": {"any_": [f"baguan-{flow}"]}}, "deployments": {"name": {"any_": ["tiny"]}}}
+        (deployment,) = self.post("deployments/filter", named)
         return self.post(f"deployments/{deployment['id']}/create_flow_run", {"parameters": parameters})["id"]
 
     def state(self, run):
@@ -112,17 +113,21 @@ def test_the_pipeline_runs_as_a_deployment_and_shows_itself(served):
     )
 
 
+@pytest.mark.slow
 def test_the_forecast_deployment_starts_from_the_newest_analysis(served):
+    served.project.run()
     assert served.ending(served.start("forecast", lead_hours=12))["type"] == "COMPLETED"
     forecast = xr.load_dataset(served.project.folder / "work/forecasts/tiny-2024-01-19T18-12h.nc")
     assert [str(time)[:13] for time in forecast.time.values] == ["2024-01-20T00", "2024-01-20T06"]
 
 
+@pytest.mark.slow
 def test_a_stage_alone_names_what_it_follows(served):
     state = served.ending(served.start("finetune", changes=["seed=5"]))
     assert state["type"] == "FAILED" and "`pretrain` has not finished" in state["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [0, 1], ids=["pipeline", "stage"])
 def test_cancelling_checkpoints_and_leaves_no_process(served, which):
     before, runs = served.checkpoint, served.training()
@@ -132,6 +137,7 @@ def test_cancelling_checkpoints_and_leaves_no_process(served, which):
     assert served.checkpoint > before
 
 
+@pytest.mark.slow
 def test_a_killed_run_shows_as_crashed_with_its_stage_and_task(served):
     runs = served.training()
     for process in served.run_processes:
@@ -195,9 +201,11 @@ def test_prefect_deploy_makes_the_same_deployments_on_a_teams_server(served):
     for one in made:
         assert one["parameters"]["config"] == "/absent/team.yaml" and not one["pull_steps"]
         assert all(field["description"] for field in one["parameter_openapi_schema"]["properties"].values())
-        httpx.delete(f"{served.url}/deployments/{one['id']}")
+    (refresh,) = [one for one in made if one["schedules"]]
+    served.post(f"deployments/{refresh['id']}/pause_deployment")
 
 
+@pytest.mark.slow
 def test_ctrl_c_checkpoints_and_stops_everything(served):
     before = served.checkpoint
     served.training()

@@ -40,6 +40,7 @@ def test_sigterm_checkpoints_and_leaves_no_process(finished):
     assert not any(process.is_running() for process in everyone)
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_share_the_work(finished_once, tmp_path, prefect_api):
     project = Project.create(tmp_path)
     runs = [
@@ -86,6 +87,7 @@ def test_a_flipped_bit_never_reaches_a_model(finished, finished_once, archive, w
     assert same_results(finished, finished_once)
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_embedded_server(finished):
     process = subprocess.Popen(
         command("run", finished.config, "--set", "forecaster.rollout.steps=99999"), stdout=subprocess.PIPE
@@ -98,6 +100,7 @@ def test_a_killed_run_leaves_no_embedded_server(finished):
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
 def test_kill_9_in_every_stage_ends_with_the_same_weights_and_scores(tmp_path, prefect_api):
     steps = [
         f"{part}.steps=40"
