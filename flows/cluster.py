@@ -90,10 +90,11 @@ def task_runner(runtime: Runtime, stage: Stage, jobs: int) -> Iterator[DaskTaskR
         cluster.scale(jobs=min(jobs, settings.workers or 1))
     else:
         _require_workers(settings.cluster, gpu)
-        yield DaskTaskRunner(address=settings.cluster, client_kwargs={"set_as_default": True})
+        yield DaskTaskRunner(address=settings.cluster)
         return
     with cluster:
-        yield DaskTaskRunner(cluster=cluster)
+        # By its address: a flow copies its task runner, and the copy would forget the cluster and start another.
+        yield DaskTaskRunner(address=cluster.scheduler_address, client_kwargs={"security": cluster.security})
 
 
 def slurm_cluster(options: dict[str, Any], gpu: bool) -> Any:
@@ -175,6 +176,7 @@ def run_on_cluster(config: Config, jobs: Sequence[Job], board: Board) -> Iterato
             last_order[lane] = [future]
     try:
         for future in as_completed(list(futures)):
+            future.wait()  # Only this takes the state from the worker; the server learns of it later.
             yield futures[future], future.state
     except BaseException:
         distributed.Event(stop).set()

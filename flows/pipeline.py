@@ -1,6 +1,7 @@
 """The graph of jobs that a configuration describes. Nothing here needs Prefect."""
 
 import contextlib
+import gc
 import itertools
 import os
 from collections.abc import Sequence
@@ -131,7 +132,9 @@ class Pipeline:
             self.uses.record(f"archives/{job.synthesis.archive.folder.name}", {})
         if isinstance(job, ForecasterJob) and self._ranks(job) > 1:
             job.delegate = partial(train_on_ranks, self.config)
-        return job.run(reporter)
+        if worked := job.run(reporter):
+            gc.collect()  # A few objects in a cycle can hold gigabytes, which Python's collector does not weigh.
+        return worked
 
     def _ranks(self, job: ForecasterJob) -> int:
         return self.config.runtime.nodes * ranks_a_node(self.config, job.optimisation.batch)

@@ -37,3 +37,4 @@ class Prefetcher:
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._ahead.clear()
+        self._loads = iter(())  # It refers back to its owner, and would keep all of its data alive.

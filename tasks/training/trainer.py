@@ -81,6 +81,7 @@ class Trainer:
                 self._loop()
         finally:
             self._batches.close()
+            self._last_batch = None
         return {name: whole(value) for name, value in self.model.state_dict().items()} | self.best
 
     def _loop(self) -> None:

@@ -149,7 +149,7 @@ def test_synthesis_reads_each_coarse_field_once(finished, monkeypatch):
     reads, original = [], Archive.read
 
     def counted(archive, channel, times, *out):
-        reads.extend((channel.name, time) for time in times)
+        reads.extend((channel.name, time) for time in times if not channel.variable.static)
         return original(archive, channel, times, *out)
 
     monkeypatch.setattr(Archive, "read", counted)

@@ -27,6 +27,7 @@ def test_a_killed_worker_of_a_local_cluster_loses_nothing(tmp_path, prefect_api)
         stdout=subprocess.PIPE,
     ) as run:
         wait_for(lambda: any(shared.folder.glob("work/superres/t2m-*/checkpoints/*.safetensors")) or run.poll())
+        assert run.poll() is None
         everyone = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
         assert {c.laddr.ip for p in everyone for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
         (claim,) = shared.folder.glob("work/leases/superres/t2m-*/*.json")
