@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,7 @@ from baguan.tasks.stages import Stage, stages_until
 
 if TYPE_CHECKING:
     from baguan.flows.pipeline import Pipeline
+    from baguan.flows.run import PipelineRun
 
 app = typer.Typer(
     help="High-resolution weather forecasting: from raw analyses to a trained model and its scores.",
@@ -60,23 +62,32 @@ def run(
 ) -> None:
     """Run the pipeline. What is done is kept, and what was interrupted continues."""
     with _stoppable():
-        from baguan.flows.plan import preflight
-        from baguan.flows.terminal import Terminal
+        from baguan.flows.loading import load_config
 
-        pipeline, terminal, stages = _pipeline(config, changes), Terminal(), stages_until(until)
-        with terminal.working_on("checking"):
-            preflight(pipeline, stages, terminal)
+        loaded, stages = load_config(config, changes or ()), stages_until(until)
 
-        from baguan.flows.run import PipelineRun
         from baguan.flows.server import prefect_server
+
+        @cache
+        def checked() -> "PipelineRun":
+            from baguan.flows.pipeline import Pipeline
+            from baguan.flows.plan import preflight
+            from baguan.flows.run import PipelineRun
+            from baguan.flows.terminal import Terminal
+
+            flow = PipelineRun(Pipeline(loaded), Terminal())
+            with flow.terminal.working_on("checking"):
+                preflight(flow.pipeline, stages, flow.terminal)
+            return flow
+
+        with prefect_server(meanwhile=checked):
+            flow = checked()
+            flow.as_flow("pipeline", lambda: flow.stages(stages))
+    if Stage.EVALUATE in stages:
         from baguan.tasks.verify.stage import read_scores
 
-        with prefect_server():
-            flow = PipelineRun(pipeline, terminal)
-            flow.as_flow("pipeline", lambda: flow.stages(stages))
-    if until in (None, Stage.EVALUATE, Stage.REPORT):
-        terminal.show_scores(read_scores(pipeline.scorecard))
-    terminal.show_outputs(pipeline.outputs(until))
+        flow.terminal.show_scores(read_scores(flow.pipeline.scorecard))
+    flow.terminal.show_outputs(flow.pipeline.outputs(until))
 
 
 @app.command()

@@ -17,10 +17,9 @@ from pydantic import (
 )
 
 from baguan.storage.errors import BaguanError
-from baguan.storage.periods import Period
+from baguan.storage.periods import Period, Periods
 from baguan.storage.variables import CATALOGUE, PAPER_LEVELS, Channel, Variable, parse_channels
 from baguan.storage.zarr_layout import ORIGIN
-from baguan.tasks.experiment import Periods
 from baguan.tasks.ingest.settings import AnySourceSettings, as_list
 from baguan.tasks.settings import Runtime, Settings
 from baguan.tasks.superres.settings import SuperresSettings, SynthesisSettings

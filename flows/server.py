@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import httpx
@@ -31,14 +31,16 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph
 
 
 @contextlib.contextmanager
-def prefect_server() -> Iterator[None]:
+def prefect_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
     """For one command. A server of its own is behind a password that only this process knows, since others may
-    share the machine."""
+    share the machine. It takes seconds to start, which `meanwhile` can use."""
     if get_current_settings().api.url:
+        meanwhile()
         _require_reachable()
         yield
     else:
-        with _own_server(socket.create_server(("127.0.0.1", 0)), f"baguan:{secrets.token_urlsafe(24)}", "embedded"):
+        listener, password = socket.create_server(("127.0.0.1", 0)), f"baguan:{secrets.token_urlsafe(24)}"
+        with _own_server(listener, password, "embedded", meanwhile):
             yield
 
 
@@ -121,7 +123,9 @@ def _reporting_to(url: str, password: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_server(listener: socket.socket, password: str | None, kind: str) -> Iterator[int]:
+def _own_server(
+    listener: socket.socket, password: str | None, kind: str, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[int]:
     home = database_folder(get_current_settings().home)
     environment = os.environ | {
         "PREFECT_HOME": str(home),
@@ -144,7 +148,11 @@ def _own_server(listener: socket.socket, password: str | None, kind: str) -> Ite
                 stderr=log if kind == "embedded" else None,
                 start_new_session=True,  # Ctrl-C must leave it up long enough to record the interruption.
             )
-        with process, _reporting_to(url, password):
+        with _reporting_to(url, password), contextlib.ExitStack() as stack:
+            # If this fails, the server is not waited for: it stops by itself once its database is in order.
+            stack.callback(process.stdin.close)  # type: ignore[union-attr]
+            meanwhile()
+            stack.enter_context(process)
             try:
                 # The socket already listens, so this waits for the server without polling.
                 httpx.get(f"{url}/health", timeout=_SECONDS_TO_START).raise_for_status()

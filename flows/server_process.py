@@ -18,7 +18,7 @@ from filelock import FileLock
 from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 
-from baguan.flows.server_guard import SameOriginOnly
+from baguan.flows.server_guard import Guard
 
 _SECONDS_TO_STOP = 10
 
@@ -35,8 +35,10 @@ async def _serve(listener: socket.socket, embedded: bool) -> None:
     settings = get_current_settings()
     home = settings.home
     home.mkdir(parents=True, exist_ok=True)
-    app = SameOriginOnly(create_app(ephemeral=embedded, final=True), bool(settings.server.api.auth_string))
-    server = _Server(uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1))
+    app = Guard(create_app(ephemeral=embedded, final=True), bool(settings.server.api.auth_string))
+    server = _Server(
+        uvicorn.Config(app, log_level="warning", lifespan="on", proxy_headers=False, timeout_graceful_shutdown=1)
+    )
 
     def stop_with_parent() -> None:
         sys.stdin.buffer.read()

@@ -110,6 +110,15 @@ class Period:
         return ", ".join(f"{format_time(start)}/{format_time(stop - 1)}" for start, stop in self.spans)
 
 
+@dataclass(frozen=True)
+class Periods:
+    synthetic: Period
+    train: Period
+    superres: Period
+    validation: Period
+    test: Period
+
+
 def split_by_calendar(times: np.ndarray, unit: Literal["Y", "M", "D"]) -> dict[str, np.ndarray]:
     """Sorted times grouped by year, month or day, under labels such as `2024-03`."""
     labels, first = np.unique(to_datetime64(times).astype(f"datetime64[{unit}]"), return_index=True)

@@ -9,22 +9,13 @@ from baguan.models.speed import accelerate
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
-from baguan.storage.periods import Period
+from baguan.storage.periods import Period, Periods
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.settings import Runtime
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-@dataclass(frozen=True)
-class Periods:
-    synthetic: Period
-    train: Period
-    superres: Period
-    validation: Period
-    test: Period
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,16 @@ def test_other_sites_cannot_call_the_api(served):
     assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
 
 
+@pytest.mark.skipif(os.geteuid() != 0 or sys.platform != "linux", reason="only root can act as another user")
+def test_other_users_cannot_call_the_api(served):
+    client = (
+        "import http.client, encodings.idna, os; os.setuid(65534); "
+        f"c = http.client.HTTPConnection('127.0.0.1', {served.port}); c.request('GET', '/api/health'); "
+        "print(c.getresponse().status)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", client], text=True) == "403\n"
+
+
 def test_beyond_loopback_needs_a_password(served):
     result = baguan("serve", served.project.config, "--host", "0.0.0.0", "--port", served.port)
     assert result.returncode == 1 and "PREFECT_SERVER_API_AUTH_STRING" in result.stderr

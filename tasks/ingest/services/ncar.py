@@ -9,7 +9,7 @@ from baguan.storage.periods import now, parse_time, to_datetime
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.services.downloading import DownloadingSource
 from baguan.tasks.ingest.services.mars import IFS_LEVELS, first_ifs_time, forecast_run
-from baguan.tasks.ingest.services.offers import end_of_day_before
+from baguan.tasks.ingest.services.offers import SHORT_NAMES, end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Request, grouped
 from baguan.tasks.ingest.services.transfer import download
 from baguan.tasks.ingest.settings import NcarSettings
@@ -17,17 +17,7 @@ from baguan.tasks.ingest.source import Wanted
 
 _SAME_NAME = ("z", "u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm", "anor", "isor", "cl", "slt")
 # Its forecasts have steps 6 and 12 only, which gives no 1-hour accumulation.
-_FILE_NAMES = {name: name for name in _SAME_NAME} | {
-    "t2m": "2t",
-    "d2m": "2d",
-    "u10": "10u",
-    "v10": "10v",
-    "u100": "100u",
-    "v100": "100v",
-    "sst": "sstk",
-    "tp6h": "tp",
-    "z_surface": "z",
-}
+_FILE_NAMES = {name: name for name in _SAME_NAME} | SHORT_NAMES | {"sst": "sstk"}
 
 
 class NcarSource(DownloadingSource):

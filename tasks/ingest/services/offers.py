@@ -14,6 +14,10 @@ from baguan.tasks.ingest.geometry import archive_grid
 from baguan.tasks.ingest.source import Source, Wanted
 from baguan.tasks.reporter import Reporter
 
+# ECMWF's short names, where they are not ours.
+SHORT_NAMES = {"t2m": "2t", "d2m": "2d", "u10": "10u", "v10": "10v", "u100": "100u", "v100": "100v"}
+SHORT_NAMES |= {"tp6h": "tp", "z_surface": "z"}
+
 
 def end_of_day_before(time: int) -> int:
     return time // 24 * 24 - 1

@@ -15,24 +15,16 @@ from ecmwf.opendata import Client
 from baguan.storage.periods import now, parse_time, to_datetime
 from baguan.storage.variables import PAPER_LEVELS, Channel
 from baguan.tasks.ingest.services.downloading import DownloadingSource
+from baguan.tasks.ingest.services.offers import SHORT_NAMES
 from baguan.tasks.ingest.services.orders import Order, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Gone, Transient
 from baguan.tasks.ingest.settings import OpenDataSettings
 from baguan.tasks.ingest.source import Wanted
 from baguan.tasks.reporter import Reporter
 
+_SAME_NAME = ("u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")
 # Older files have geopotential only as the height `gh`, so that is used throughout.
-_PARAMETERS = {name: name for name in ("u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")} | {
-    "z": "gh",
-    "t2m": "2t",
-    "d2m": "2d",
-    "u10": "10u",
-    "v10": "10v",
-    "u100": "100u",
-    "v100": "100v",
-    "tp6h": "tp",
-    "z_surface": "z",
-}
+_PARAMETERS = {name: name for name in _SAME_NAME} | SHORT_NAMES | {"z": "gh"}
 _QUARTER_DEGREE_SINCE, _TENTH_DEGREE_SINCE = parse_time("2024-02-01"), parse_time("2026-10-20T06")
 _DELAY_HOURS = 10
 
