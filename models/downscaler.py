@@ -12,6 +12,13 @@ from baguan.models.tiling import HALO, Axis
 _TOKENS_AT_ONCE = 8192
 
 
+def _window(fields: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
+    """Away from the edges the indices are consecutive, and the window is a view that needs no gathering."""
+    if (rows.diff() == 1).all() and (cols.diff() == 1).all():
+        return fields[..., int(rows[0]) : int(rows[-1]) + 1, int(cols[0]) : int(cols[-1]) + 1]
+    return fields[..., rows[:, None], cols]
+
+
 class Downscaler(nn.Module):
     """Makes channel `target` on the fine grid from all coarse channels, in physical units. With a head for
     every channel instead, it is a trunk from which they can start."""
@@ -51,7 +58,7 @@ class Downscaler(nn.Module):
             [part.flatten(1).index_select(1, points.flatten()) for part in (self.statics, self.learned)]
         )
         place = place.reshape(-1, *points.shape).transpose(0, 1)
-        residual = self.network((windows - self.mean) / self.std, self.roughness, place, hour, head)
+        residual = self.network((windows - self.mean).div_(self.std), self.roughness, place, hour, head)
         return self.interpolate(windows, head) + self.scale_of(head) * residual
 
     def scale_of(self, head: Tensor | None) -> Tensor:
@@ -99,7 +106,8 @@ class Downscaler(nn.Module):
             weight.index_add_(0, points, blend)
             for fields in torch.arange(len(coarse)).split(max(1, tiles_at_once // len(starts))):
                 first, stop = int(fields[0]), int(fields[-1]) + 1
-                windows = coarse[first:stop, :, rows[:, :, None], cols[:, None]].transpose(1, 2).flatten(0, 1)
+                areas = zip(rows, cols, strict=True)
+                windows = torch.stack([_window(coarse[first:stop], *area) for area in areas], dim=1).flatten(0, 1)
                 hours = hour[first:stop].repeat_interleave(len(starts))
                 tiles = self(windows, starts.repeat(len(fields), 1), hours).reshape(len(fields), -1)
                 total[first:stop].index_add_(1, points, (tiles - mean) * blend)

@@ -27,6 +27,13 @@ class Swin2SRShape:
     outputs: int = 1
 
 
+def departures_of(fields: Tensor) -> Tensor:
+    """Of each inner point from the mean of its 3×3 neighbourhood. Two sums are far faster than pooling."""
+    across = (fields[..., :-2] + fields[..., 1:-1]).add_(fields[..., 2:])
+    around = (across[..., :-2, :] + across[..., 1:-1, :]).add_(across[..., 2:, :])
+    return around.div_(-9).add_(fields[..., 1:-1, 1:-1])
+
+
 class ResidualGroup(nn.Module):
     """Swin V2 blocks and a convolution, with a skip around them all."""
 
@@ -71,7 +78,7 @@ class Swin2SR(nn.Module):
         """
         # Fine detail follows from small differences between neighbours, which the full fields would drown.
         inner = coarse[:, :, 1:-1, 1:-1]
-        departures = (inner - F.avg_pool2d(coarse, 3, stride=1)) / roughness
+        departures = departures_of(coarse).div_(roughness)
         features = self.coarse_stem(torch.cat([inner, departures], dim=1)) + self.place_stem(place)
         if self.clock is not None:
             features = features + self.clock(harmonics(hour / 24, 2))[:, :, None, None]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baguan.models.downscaler import Downscaler
 from baguan.models.losses import weighted_mae
+from baguan.models.swin2sr import departures_of
 from baguan.storage.series import Series
 from baguan.tasks.training.objective import Draw, Objective
 
@@ -77,8 +77,7 @@ class Tiles(Objective):
         for draw in np.random.default_rng(0).random((_CALIBRATION_TILES, 1, 4)):
             batch = self._read(self.training, draw, every_channel=True)
             windows, targets = batch.windows.to(self.device), batch.targets.to(self.device).transpose(0, 1)
-            normalised = (windows - model.mean) / model.std
-            departures = normalised[:, :, 1:-1, 1:-1] - F.avg_pool2d(normalised, 3, stride=1)
+            departures = departures_of((windows - model.mean) / model.std)
             roughness.append(departures.square().mean(dim=(0, 2, 3)))
             bicubic = model.interpolate(windows.expand(len(heads), -1, -1, -1), self._head(heads))
             weights = self._weights(batch.starts.expand(len(heads), -1), heads)

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from baguan.flows.loading import load_config
+from baguan.models.swin2sr import departures_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.tasks.superres.coarse import aligned_axes, fill_missing, interpolate
@@ -82,6 +83,12 @@ def test_a_model_that_starts_from_a_trunk_gives_its_heads_fields():
     own.start_from(trunk.state_dict())
     tiles = (torch.randn(2, 3, 14, 14), torch.tensor([[0, 0], [3, 5]]), MIDNIGHT.repeat(2))
     torch.testing.assert_close(own(*tiles), trunk(*tiles, torch.tensor([1, 1])), atol=1e-4, rtol=1e-4)
+
+
+def test_departures_are_those_from_a_pooled_mean():
+    fields = torch.randn(2, 3, 7, 9)
+    pooled = torch.nn.functional.avg_pool2d(fields, 3, stride=1)
+    torch.testing.assert_close(departures_of(fields), fields[..., 1:-1, 1:-1] - pooled)
 
 
 def test_missing_points_take_their_nearest_value_across_the_meridian():
