@@ -6,12 +6,13 @@ With a trunk, each variable is fine-tuned for a third of the config's steps.
 """
 
 import argparse
+import itertools
 
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage, stages_until
-from baguan.tasks.verify.stage import read_scores
+from baguan.tasks.verify.scorecard import ScorecardJob, read_scores
 
 
 def main() -> None:
@@ -27,10 +28,14 @@ def main() -> None:
         pipeline = Pipeline(
             load_config(options.config, [*common, f"superres={{trunk_steps: {trunk}, steps: {own}}}"])
         )
-        (scoring,) = [job for job in pipeline.scorecard.scored if job.subject == "superres"]
-        for job in [*(job for stage in stages_until(Stage.SUPERRES) for job in pipeline.jobs(stage)), scoring]:
+        scored = [job for job in pipeline.scorecard.scored if job.leads == [0]]
+        scorecard, earlier = (
+            ScorecardJob(scored, ["superres"], None),
+            map(pipeline.jobs, stages_until(Stage.SUPERRES)),
+        )
+        for job in itertools.chain(*earlier, scored, [scorecard]):
             job.run(Reporter())
-        rmse = read_scores(scoring).query("metric == 'rmse'")
+        rmse = read_scores(scorecard).query("metric == 'rmse' and model == 'superres' and region == 'all'")
         cells = ", ".join(f"{row.variable} {row.value:.4g}" for row in rmse.itertuples())
         print(f"| {trunk} | {own} | {cells} |", flush=True)
 

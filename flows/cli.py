@@ -84,7 +84,7 @@ def run(
             flow = checked()
             flow.as_flow("pipeline", lambda: flow.stages(stages))
     if Stage.EVALUATE in stages:
-        from baguan.tasks.verify.stage import read_scores
+        from baguan.tasks.verify.scorecard import read_scores
 
         flow.terminal.show_scores(read_scores(flow.pipeline.scorecard))
     flow.terminal.show_outputs(flow.pipeline.outputs(until))

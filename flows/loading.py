@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from baguan.flows.config import Config, merged
 from baguan.storage.errors import BaguanError
+from baguan.storage.variables import PAPER_LEVELS, Channel, parse_channels
 from baguan.tasks.ingest.settings import as_list
 from baguan.tasks.superres.settings import SuperresSettings
 
@@ -65,17 +66,21 @@ def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             return path
         return str((folder / Path(str(path)).expanduser()).resolve())
 
+    def walked(section: Any, key: str = "") -> Any:
+        if isinstance(section, dict):
+            return {name: walked(value, name) for name, value in section.items()}
+        if key in ("paths", "cyclones"):
+            return [absolute(path) for path in as_list(section)]
+        return (
+            absolute(section)
+            if key in ("url", "locations")
+            else str(section).lower()
+            if key == "source"
+            else section
+        )
+
     settings = settings | {key: absolute(settings[key]) for key in ("root", "scratch") if key in settings}
-    for role in _ROLES:
-        if isinstance(source := settings.get(role), dict):
-            source = settings[role] = dict(source)
-            if "paths" in source:
-                source["paths"] = [absolute(path) for path in as_list(source["paths"])]
-            if "url" in source:
-                source["url"] = absolute(source["url"])
-            if "source" in source:
-                source["source"] = str(source["source"]).lower()
-    return settings
+    return {key: walked(value) if key in (*_ROLES, "evaluate") else value for key, value in settings.items()}
 
 
 def _read(path: Path, descendants: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -131,6 +136,7 @@ def _check(config: Config, name: str) -> None:
         raise BaguanError(f"{name} has no source. Add `fine: {{source: files, paths: [FOLDER]}}`.")
     if not any(config.periods.model_dump().values()):
         raise BaguanError(f"{name} has no period. Add `periods: {{train: 2020/2022}}`.")
+    _check_evaluation(config)
     for key in config.superres.overrides:
         matching = [channel for channel in channels if key in (channel.name, channel.variable.name)]
         if not matching:
@@ -142,6 +148,30 @@ def _check(config: Config, name: str) -> None:
             raise _explained(error, SuperresSettings, name, f"superres.overrides.{key}.") from None
         if config.superres.trunk_steps and network != config.superres.network:
             raise BaguanError(f"`superres.overrides.{key}` cannot change `network`, which is the shared trunk's.")
+
+
+def _check_evaluation(config: Config) -> None:
+    """A variable that the run lacks is passed over, so a misspelt one must not pass for that."""
+
+    def channel_of(key: str, name: str) -> Channel:
+        try:
+            (channel,) = parse_channels([name], PAPER_LEVELS, config.catalogue())
+        except ValueError:
+            raise BaguanError(f"`evaluate.{key}`: '{name}' needs a level, as in {name}_850.") from None
+        except BaguanError as error:
+            raise BaguanError(f"`evaluate.{key}`: {error}") from None
+        return channel
+
+    for name in config.evaluate.pictured:
+        channel_of("pictured", name)
+    for name, event in config.evaluate.extremes.items():
+        variable = channel_of(f"extremes.{name}", event.variable).variable
+        low, high = variable.plausible
+        if not (event.percentile or low is None or high is None or low <= float(event.limit) <= high):
+            raise BaguanError(
+                f"`evaluate.extremes.{name}`: {event.limit:g} is no plausible {event.variable}. "
+                f"Give it in {variable.units}."
+            )
 
 
 def _suggestion(word: str, known: Sequence[str]) -> str:
@@ -174,7 +204,7 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
     lines = []
     for problem in error.errors():
         location = [str(part) for part in problem["loc"]]
-        shown = [part for i, part in enumerate(location) if not (i == 1 and location[0] in _ROLES)]
+        shown = [part for i, part in enumerate(location) if not (i and location[i - 1] in (*_ROLES, "stations"))]
         key = prefix + ".".join(shown)
         if problem["type"] == "extra_forbidden":
             known = _keys_at(model, location[:-1]) + (["extends"] if len(location) == 1 and not prefix else [])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+import psutil
 
 from baguan.flows.config import Config
 from baguan.flows.ranks import ranks_a_node, train_on_ranks
@@ -29,7 +30,9 @@ from baguan.tasks.ingest.refresh import Refresh
 from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.ingest.sources import open_source
 from baguan.tasks.ingest.stage import Ingest, wanted_fields
+from baguan.tasks.ingest.user_files import UserFiles
 from baguan.tasks.jobs import Job, OutputJob
+from baguan.tasks.observations.stage import BestTracksJob, ObservationJob, StationsJob
 from baguan.tasks.report.stage import REPORT, ReportJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage, stages_until
@@ -38,6 +41,8 @@ from baguan.tasks.superres.coarse import aligned_axes
 from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import Synthesis, SynthesisJob
 from baguan.tasks.training.stage import ForecasterJob
+from baguan.tasks.verify.baselines import OutsideForecast
+from baguan.tasks.verify.cyclones import AnalysisTracksJob
 from baguan.tasks.verify.predictors import (
     Bicubic,
     Climatology,
@@ -46,7 +51,11 @@ from baguan.tasks.verify.predictors import (
     SuperResolved,
     Trained,
 )
-from baguan.tasks.verify.stage import SCORES, ScorecardJob, ScoreJob
+from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
+from baguan.tasks.verify.stage import ScoreJob
+from baguan.tasks.verify.verification import Verification
+
+_GARBAGE_BYTES = 50e6
 
 
 class Pipeline:
@@ -132,7 +141,8 @@ class Pipeline:
             self.uses.record(f"archives/{job.synthesis.archive.folder.name}", {})
         if isinstance(job, ForecasterJob) and self._ranks(job) > 1:
             job.delegate = partial(train_on_ranks, self.config)
-        if worked := job.run(reporter):
+        held, worked = psutil.Process().memory_info().rss, job.run(reporter)
+        if psutil.Process().memory_info().rss > held + _GARBAGE_BYTES:
             gc.collect()  # A few objects in a cycle can hold gigabytes, which Python's collector does not weigh.
         return worked
 
@@ -170,6 +180,18 @@ class Pipeline:
                 aligned_axes(coarse.archive.grid, self.experiment.grid, self.config.superres.tile)
         for stage in set(stages) & {Stage.PRETRAIN, Stage.FINETUNE, Stage.ROLLOUT}:
             self._ranks(self.forecasters[stage])
+        if Stage.EVALUATE in stages:
+            self._check_evaluation(reporter)
+
+    def _check_evaluation(self, reporter: Reporter) -> None:
+        _ = self.verification.regions
+        for job in self.scorecard.scored:
+            if isinstance(baseline := job.predictor, OutsideForecast) and job.state() != "done":
+                baseline.channels(job.period)
+                if names := ", ".join(channel.name for channel in baseline.stand_ins()):
+                    reporter.warn(
+                        f"`{baseline.name}` lacks {names}; super-resolution takes the start's analysis for them."
+                    )
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -214,8 +236,26 @@ class Pipeline:
         return {job.stage: job for job in (pretrain, finetune, rollout)}
 
     @cached_property
+    def verification(self) -> Verification:
+        settings, owner, grid = self.config.evaluate, self.config.name, self.experiment.grid
+        period: Period = getattr(self.periods, settings.period)
+        reports = settings.stations
+        stations = StationsJob(reports, owner, self.root, self.scratch, grid, period) if reports else None
+        files = UserFiles(settings.cyclones, "evaluate.cyclones", owner, self.root)
+        followed = settings.cyclones and any(channel.name == "msl" for channel in self.channels)
+        tracks = BestTracksJob("cyclones", files, grid, period) if followed else None
+        return Verification(self.experiment, settings, stations, tracks)
+
+    @property
+    def observations(self) -> list[ObservationJob]:
+        settings = self.config.evaluate
+        if self.obstacle(Stage.EVALUATE) or not (settings.stations or settings.cyclones):
+            return []
+        return [job for job in (self.verification.stations, self.verification.best_tracks) if job]
+
+    @cached_property
     def scorecard(self) -> ScorecardJob:
-        experiment = self.experiment
+        experiment, verification = self.experiment, self.verification
         predictors: list[Predictor] = [
             Persistence("persistence", experiment),
             Climatology("climatology", experiment),
@@ -223,37 +263,57 @@ class Pipeline:
         if self.superres:
             predictors += [Bicubic("bicubic", experiment), SuperResolved("superres", self.superres)]
         for stage, job in self.forecasters.items():
-            predictors.append(Trained("forecaster" if stage == Stage.ROLLOUT else stage.value, job))
-        return ScorecardJob([ScoreJob(one, self.statistics, self.config.evaluate) for one in predictors])
+            final = stage == Stage.ROLLOUT
+            predictors.append(Trained("forecaster" if final else stage.value, job, tracked=final))
+        recogniser, period, tracks = (
+            Recogniser(self.config.catalogue()),
+            verification.period,
+            verification.best_tracks,
+        )
+        predictors += [
+            OutsideForecast(name, settings, experiment, period, self.superres, recogniser, self.config.name)
+            for name, settings in self.config.evaluate.baselines.items()
+        ]
+        analysis = AnalysisTracksJob(experiment, tracks) if tracks else None
+        scored = [ScoreJob(one, self.statistics, verification) for one in predictors]
+        return ScorecardJob(scored, ["forecaster", "superres"], analysis)
 
     @cached_property
     def report(self) -> ReportJob:
-        return ReportJob(self.scorecard, self.superres, list(self.forecasters.values()))
+        shown = self.config.model_dump(mode="json", include={"seed", "superres", "synthesis", "forecaster"})
+        shown["evaluate"] = self.config.evaluate.model_dump(
+            mode="json", exclude={"baselines", "stations", "cyclones"}
+        )
+        return ReportJob(
+            self.scorecard, [*self.forecasters.values(), *filter(None, [self.trunk]), *self.superres], shown
+        )
 
-    def jobs(self, stage: Stage) -> list[Job]:
+    def waves(self, stage: Stage) -> list[list[Job]]:
+        """The stage's jobs in groups. Those of a group need only the groups before it."""
+        waves: Sequence[Sequence[Job | None]]
         match stage:
             case Stage.INGEST:
                 # Each source is tried early, so that a refusal does not wait behind weeks of the other's downloads.
                 queues = [ingest.jobs for ingest in self.ingests.values()]
-                return [*(jobs[0] for jobs in queues), *(job for jobs in queues for job in jobs[1:])]
+                rest = [job for jobs in queues for job in jobs[1:]]
+                waves = [[*(jobs[0] for jobs in queues), *self.observations, *rest]]
             case Stage.STATISTICS:
-                return list(self.statistics.jobs)
+                waves = [self.statistics.jobs]
             case Stage.SUPERRES:
-                return [*filter(None, [self.trunk]), *self.superres]
+                waves = [[self.trunk], self.superres]
             case Stage.SYNTHESIS:
-                return list(self.synthesis.jobs) if self.synthesis else []
+                waves = [self.synthesis.jobs] if self.synthesis else []
             case Stage.EVALUATE:
-                return [*self.scorecard.scored, self.scorecard]
+                card = self.scorecard
+                waves = [list(self.verification.percentiles.values()), [*card.scored, card.analysis], [card]]
             case Stage.REPORT:
-                return [self.report]
+                waves = [[self.report]]
             case _:
-                return [self.forecasters[stage]]
+                waves = [[self.forecasters[stage]]]
+        return [jobs for wave in waves if (jobs := [job for job in wave if job])]
 
-    def waves(self, stage: Stage) -> list[list[Job]]:
-        """The stage's jobs in groups. Those of a group need only the groups before it."""
-        jobs = self.jobs(stage)
-        first = 1 if stage == Stage.SUPERRES and self.trunk else -1 if stage == Stage.EVALUATE else len(jobs)
-        return [wave for wave in (jobs[:first], jobs[first:]) if wave]
+    def jobs(self, stage: Stage) -> list[Job]:
+        return [job for wave in self.waves(stage) for job in wave]
 
     def outputs(self, until: Stage | None = None) -> dict[str, str | None]:
         """Where each output is or will be. A path is None until the inputs that decide it exist."""

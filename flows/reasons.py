@@ -16,6 +16,7 @@ from baguan.tasks.superres.synthesis import SynthesisJob
 _MODEL = ("seed", "variables", "statics", "periods.validation")
 _FORECASTER = (*_MODEL, "periods.train", "forecaster.network", "forecaster.partitions", "forecaster.reuse_samples")
 _KEYS: dict[Stage, tuple[str, ...]] = {
+    Stage.INGEST: ("periods.test", "evaluate.period", "evaluate.stations.source"),
     Stage.STATISTICS: ("periods.train",),
     Stage.SUPERRES: (*_MODEL, "periods.train", "periods.superres", "superres"),
     Stage.PRETRAIN: (*_FORECASTER, "forecaster.pretrain"),

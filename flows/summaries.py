@@ -11,7 +11,7 @@ from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.report.numbers import rounded
 from baguan.tasks.report.stage import MAP
 from baguan.tasks.superres.stage import SuperresJob
-from baguan.tasks.verify.stage import read_scores
+from baguan.tasks.verify.scorecard import read_scores
 
 _SIMULATED = "**Simulated data.** These figures say nothing about real weather.\n\n"
 
@@ -92,5 +92,5 @@ def curve(name: str, rows: list[list[float]]) -> str:
     from baguan.tasks.report import figures  # Matplotlib takes a second to import.
 
     step, _, validation = rows[-1]
-    picture = figures.data_url(figures.training_curves({name: rows}))
+    picture = figures.data_url(figures.png(figures.training_curves({name: rows})))
     return f"Validation loss {validation:.4f} at step {step:.0f}.\n\n![Training and validation loss]({picture})"

@@ -96,7 +96,7 @@ class Cleaning:
             f"{stage}/{name}"
             for stage in Stage
             for name in (self.root / stage).names()
-            if re.fullmatch(r"(\w+-)?[0-9a-f]{16}", name)
+            if re.fullmatch(r"([\w+.-]+-)?[0-9a-f]{16}", name)
         ]
         return [place for place in stored if place not in kept]
 

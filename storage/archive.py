@@ -61,6 +61,7 @@ class Archive:
         self.layout = ZarrLayout(grid, step_hours, str(attributes.get("data")).startswith("synthetic"))
         self.data = folder / "data.zarr"
         self._pages: dict[tuple[str, int], dict[int, Entry]] = {}
+        self._struck: dict[tuple[Channel, int], str] = {}
 
     @classmethod
     def open(cls, folder: Folder) -> "Archive | None":
@@ -226,12 +227,16 @@ class Archive:
         if [page.get(time) for time in run] != expected:
             raise DamagedData(f"Another run changed {what} while this one read it. Run the command again.")
         lost = set(self._shard_times(self.layout.index(run[0]) // self.layout.times_per_shard))
+        message = f"{what} is damaged or absent. `baguan run` will now rebuild it."
+        self._struck |= {(channel, time): message for time in lost & page.keys()}
         self._save_page(channel, number, {time: entry for time, entry in page.items() if time not in lost})
-        raise DamagedData(f"{what} is damaged or absent. `baguan run` will now rebuild it.")
+        raise DamagedData(message)
 
     def _entries(self, channel: Channel, times: list[int]) -> list[Entry]:
         entries = [self.entry(channel, time) for time in times]
         if absent := [time for time, entry in zip(times, entries, strict=True) if entry is None]:
+            if message := self._struck.get((channel, absent[0])):  # By another thread, a moment ago.
+                raise DamagedData(message)
             when = "" if channel.variable.static else f" at {describe_times(absent, self.step_hours)}"
             raise NotReady(f"{self.data.url} has no {channel.name}{when}.")
         return [entry for entry in entries if entry]

@@ -88,6 +88,8 @@ forecaster:
 evaluate:
   period: test
   max_lead_hours: 240
+  block_days: 10
+  physics_levels: [500, 700, 850, 925]
 
 runtime:
   device: auto

@@ -76,6 +76,13 @@ forecaster:
 evaluate:
   period: test
   max_lead_hours: 72
+  block_days: 4
+  pictured: [t2m, msl, u10, z_500, q_850]
+  extremes:
+    moist: {variable: q_850, above: 0.014}
+    hot: {variable: t2m, above: 90%}
+    cold: {variable: t2m, below: 10%}
+    low: {variable: z_850, below: 13500}
 
 runtime:
   device: auto

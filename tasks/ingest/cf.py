@@ -36,17 +36,20 @@ def recognise(dataset: xr.Dataset, recogniser: Recogniser) -> dict[str, Match]:
     return named
 
 
-def scan_dataset(dataset: xr.Dataset, recogniser: Recogniser) -> Scan:
+def scan_dataset(dataset: xr.Dataset, recogniser: Recogniser, skip_padding: bool = True) -> Scan:
+    """Skipping the empty fields that pad some layouts means reading all of such a variable."""
     scan = Scan()
     for name, match in recognise(dataset, recogniser).items():
         try:
-            _add(dataset, name, match, recogniser, scan)
+            _add(dataset, name, match, recogniser, scan, skip_padding)
         except (_Refusal, UnusableGrid) as refusal:
             scan.refuse(match.variable.parameter, str(refusal))
     return scan
 
 
-def _add(dataset: xr.Dataset, name: str, match: Match, recogniser: Recogniser, scan: Scan) -> None:
+def _add(
+    dataset: xr.Dataset, name: str, match: Match, recogniser: Recogniser, scan: Scan, skip_padding: bool
+) -> None:
     data, variable = dataset[name], match.variable
     plane, geometry = cf_axes.horizontal(data)
     sizes = {str(dim): size for dim, size in data.sizes.items() if dim not in plane}
@@ -85,8 +88,7 @@ def _add(dataset: xr.Dataset, name: str, match: Match, recogniser: Recogniser, s
     valid = per_field(times)
     level = per_field(levels if levels is not None else xr.Variable((), match.level or 0))
     usable = (valid == np.round(valid)) & (level == np.round(level))
-    if times.ndim > 1 or "expver" in sizes:
-        # These layouts are padded with empty fields.
+    if skip_padding and (times.ndim > 1 or "expver" in sizes):
         usable &= per_field(data.variable.notnull().any(plane))
     kept = np.flatnonzero(usable)
     valid, level = valid[kept].astype(np.int64), level[kept].astype(np.int64)

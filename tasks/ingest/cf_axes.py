@@ -9,6 +9,7 @@ _LATITUDES = ("latitude", "lat", "lats", "nav_lat")
 _LONGITUDES = ("longitude", "lon", "lons", "long", "nav_lon")
 _LEVELS = ("level", "pressure_level", "isobaricinhpa", "plev", "lev", "levels", "pressure", "levelist")
 _STEPS = ("step", "prediction_timedelta", "forecast_hour", "forecast_period", "lead_time")
+_STARTS = ("forecast_reference_time", "init_time", "reftime")
 
 
 def _find(data: xr.DataArray, names: tuple[str, ...], standard_name: str) -> xr.DataArray | None:
@@ -70,11 +71,11 @@ def times_and_leads(data: xr.DataArray) -> tuple[xr.Variable | None, xr.Variable
     dates = {str(name).lower(): c for name, c in data.coords.items() if c.dtype.kind == "M"}
     step = _find(data, _STEPS, "forecast_period")
     leads = None if step is None else hours(step)
-    if "valid_time" in dates:
-        return hours(dates["valid_time"]), leads
     if not dates:
         return None, None
-    main = dates.get("time", next(iter(dates.values())))
+    main = hours(dates.get("valid_time", dates.get("time", next(iter(dates.values())))))
+    start = next((dates[name] for name in _STARTS if name in dates and len(dates) > 1), None)
     # Beside a reference time, as in Baguan's own forecasts, `time` is already the valid time.
-    is_valid_time = "forecast_reference_time" in dates and len(dates) > 1
-    return hours(main) if leads is None or is_valid_time else hours(main) + leads, leads
+    if start is not None and leads is None:
+        return main, main - hours(start)
+    return main if leads is None or start is not None or "valid_time" in dates else main + leads, leads

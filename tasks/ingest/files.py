@@ -1,8 +1,7 @@
 """The `files` source: GRIB, NetCDF and zarr that the user already has."""
 
-import glob
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,23 +16,15 @@ from baguan.storage.variables import Channel
 from baguan.tasks.ingest.fields import Scan
 from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
 from baguan.tasks.ingest.inventory import Inventory, origin_of
-from baguan.tasks.ingest.raw import RawFile, is_zarr, scan_path
+from baguan.tasks.ingest.raw import RawFile, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
 from baguan.tasks.ingest.source import Deliveries, Source, Surroundings, Wanted
+from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.reporter import Reporter
 
 # Raise it when scans of the same file change.
 _SCAN_VERSION = 1
 _LONGEST_SHORT_FORECAST = 12
-
-
-def _expand(path: Path) -> Iterator[Path]:
-    if path.is_dir() and not is_zarr(path):
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
-                yield from _expand(child)
-    elif path.exists():
-        yield path
 
 
 class FilesSource(Source):
@@ -50,8 +41,7 @@ class FilesSource(Source):
     def _files(self) -> list[RawFile]:
         paths: dict[Path, None] = {}
         for pattern in self.settings.paths:
-            matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-            found = [path.resolve() for match in sorted(matches) for path in _expand(Path(match))]
+            found = matching(pattern)
             # A run's own outputs may lie among its inputs, as under `paths: [.]`.
             own = [self.run.scratch, *(Path(self.run.root.url) / name for name in ("archives", "forecasts"))]
             own = [folder for folder in own if not Path(pattern).is_relative_to(folder)]

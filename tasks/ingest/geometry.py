@@ -83,7 +83,7 @@ def _gaussian_number(latitudes: np.ndarray) -> int | None:
     return half_rows if np.abs(places - places.round()).max() < 0.03 else None
 
 
-def _span(area: Area) -> float:
+def span(area: Area) -> float:
     _, west, _, east = area
     return 360.0 if east - west >= 360 else (east - west) % 360
 
@@ -94,7 +94,7 @@ def crop(grid: Grid, area: Area) -> Grid:
     slack = TOLERANCE_DEGREES
     rows = np.flatnonzero((grid.latitudes <= north + slack) & (grid.latitudes >= south - slack))
     east_of_edge = (grid.longitudes - west + slack) % 360
-    cols = np.flatnonzero(east_of_edge <= _span(area) + 2 * slack)
+    cols = np.flatnonzero(east_of_edge <= span(area) + 2 * slack)
     if not len(rows) or not len(cols):
         raise BaguanError(f"The area {format_area(area)} holds no point of the source's grid ({grid}).")
     first = grid.longitudes[cols[east_of_edge[cols].argmin()]]
@@ -115,13 +115,13 @@ def archive_grid(own: Grid, area: Area | None, resolution: float | None) -> Grid
         )
     south, east = own.latitudes[-1], own.west + 360 if own.periodic else own.longitudes[-1]
     wanted = area or (own.north, own.west, south, east)
-    corners = Grid.canonical(wanted[0], wanted[1], wanted[0] - wanted[2], _span(wanted) or 1e-3, 2, 2)
+    corners = Grid.canonical(wanted[0], wanted[1], wanted[0] - wanted[2], span(wanted) or 1e-3, 2, 2)
     if not own.covers(corners, margin=1):
         raise BaguanError(f"The area {format_area(wanted)} reaches beyond the source's grid ({own}).")
     if not resolution or math.isclose(resolution, min(own.lat_step, own.lon_step), rel_tol=1e-3):
         return crop(own, wanted)
     rows = int((wanted[0] - wanted[2] + TOLERANCE_DEGREES) / resolution) + 1
-    cols = int((_span(wanted) + TOLERANCE_DEGREES) / resolution) + 1
+    cols = int((span(wanted) + TOLERANCE_DEGREES) / resolution) + 1
     if cols * resolution >= 360 - TOLERANCE_DEGREES:
         cols = round(360 / resolution)
         if abs(cols * resolution - 360) > resolution / 100:

@@ -54,7 +54,8 @@ def origin_of(terms: Sequence[Term]) -> Origin:
 
 
 class Inventory:
-    def __init__(self, files: Iterable[RawFile], grid: Grid) -> None:
+    def __init__(self, files: Iterable[RawFile], grid: Grid, earlier: "Inventory | None" = None) -> None:
+        """It takes over the regridders of an `earlier` one on the same grid."""
         self.files = list(files)
         self.grid = grid
         self._found: dict[tuple[str, int | None], list[Located]] = defaultdict(list)
@@ -65,7 +66,7 @@ class Inventory:
             for parameter, reason in file.scan.problems:
                 self._objections[parameter][f"{file} {reason}"] = None
         self._timelines: dict[tuple[str, int | None], _Timeline] = {}
-        self._regridders: dict[tuple[object, ...], Regridder | str] = {}
+        self._regridders: dict[tuple[object, ...], Regridder | str] = earlier._regridders if earlier else {}
         self._by_geometry: dict[tuple[Geometry, bool], Regridder | str] = {}
 
     @property

@@ -21,7 +21,7 @@ from baguan.tasks.ingest.grib import read_grib, scan_grib
 Format = Literal["grib", "netcdf", "zarr", "zip"]
 
 _DATA_SUFFIXES = (".nc", ".nc4", ".netcdf", ".grib", ".grib1", ".grib2", ".grb", ".grb2", ".zip")
-_UNREADABLE = (OSError, ValueError, RuntimeError, zipfile.BadZipFile, eccodes.CodesInternalError)
+UNREADABLE = (OSError, ValueError, RuntimeError, zipfile.BadZipFile, eccodes.CodesInternalError)
 
 
 def is_zarr(path: Path) -> bool:
@@ -84,7 +84,7 @@ class RawFile:
                 self.scan = scan_grib(self._local(), recogniser)
             else:
                 self.scan = scan_dataset(self.dataset(), recogniser)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             self.scan.refuse("", f"cannot be read ({error})")
         finally:
             self.close()
@@ -95,7 +95,7 @@ class RawFile:
                 yield from read_grib(self._local(), fields)
             else:
                 yield from read_dataset(self.dataset(), fields)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             raise BadField(f"{self} cannot be read ({error}). Replace it with a good copy.") from error
 
     def close(self) -> None:
@@ -113,8 +113,8 @@ def scan_path(path: Path, recogniser: Recogniser) -> list[RawFile]:
         return [RawFile(path, "grib", None, "", Scan(problems=[("", reason)]))]
 
     try:
-        found = [RawFile(path, kind, member, "", Scan()) for member, kind in _contents(path)]
-    except _UNREADABLE as error:
+        found = [RawFile(path, kind, member, "", Scan()) for member, kind in contents_of(path)]
+    except UNREADABLE as error:
         return broken(f"cannot be read ({error})")
     if not found and path.suffix.lower() in _DATA_SUFFIXES:
         return broken("is neither GRIB nor NetCDF; it may be a failed download")
@@ -123,7 +123,7 @@ def scan_path(path: Path, recogniser: Recogniser) -> list[RawFile]:
     return found
 
 
-def _contents(path: Path) -> list[tuple[str | None, Format]]:
+def contents_of(path: Path) -> list[tuple[str | None, Format]]:
     if path.is_dir():
         return [(None, "zarr")]
     with path.open("rb") as file:

@@ -22,27 +22,28 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def _split(value: Any) -> Any:
+    edges = value.split("/") if isinstance(value, str) else value
+    if isinstance(edges, list | tuple) and len(edges) != 4:
+        raise ValueError("write the area as north/west/south/east, such as 60/-10/40/20")
+    return edges
+
+
+def _ordered(area: Area) -> Area:
+    if not (-90 <= area[2] < area[0] <= 90 and max(abs(area[1]), abs(area[3])) <= 360):
+        raise ValueError("the order is north/west/south/east, with north above south")
+    return area
+
+
+AreaSetting = Annotated[Area, BeforeValidator(_split), AfterValidator(_ordered)]
+
+
 class SourceSettings(Settings):
-    area: Area | None = Field(None, description="North/west/south/east in degrees; by default everything.")
+    area: AreaSetting | None = Field(None, description="North/west/south/east in degrees; by default everything.")
     resolution: PositiveFloat | None = Field(
         None, description="In degrees; by default the source's own. A coarser one is the cell mean."
     )
     allow_gaps: bool = Field(False, description="Accept missing times. No sample spans a gap.")
-
-    @field_validator("area", mode="before")
-    @classmethod
-    def _split(cls, value: Any) -> Any:
-        edges = value.split("/") if isinstance(value, str) else value
-        if isinstance(edges, list | tuple) and len(edges) != 4:
-            raise ValueError("write the area as north/west/south/east, such as 60/-10/40/20")
-        return edges
-
-    @field_validator("area")
-    @classmethod
-    def _ordered(cls, area: Area | None) -> Area | None:
-        if area and not (-90 <= area[2] < area[0] <= 90 and max(abs(area[1]), abs(area[3])) <= 360):
-            raise ValueError("the order is north/west/south/east, with north above south")
-        return area
 
 
 class FilesSettings(SourceSettings):
@@ -66,11 +67,14 @@ class SimulatedSettings(DeliveredSettings):
     )
 
 
-class DownloadSettings(DeliveredSettings):
-    in_flight: PositiveInt = Field(2, description="Requests that wait or run at the service at once.")
+class Patience(Settings):
     retries: NonNegativeInt = Field(20, description="Further tries after a failure of the network or the service.")
     retry_seconds: PositiveFloat = Field(5, description="The first pause between tries; it doubles up to 120-fold.")
     timeout_seconds: PositiveFloat = Field(120, description="How long a connection may stay silent.")
+
+
+class DownloadSettings(DeliveredSettings, Patience):
+    in_flight: PositiveInt = Field(2, description="Requests that wait or run at the service at once.")
     queue_hours: PositiveFloat = Field(72, description="How long to wait for one delivery.")
 
 

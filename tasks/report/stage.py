@@ -1,111 +1,110 @@
-"""The report stage: one self-contained HTML page."""
+"""The report stage: one self-contained HTML page, from what the evaluation has kept."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
-import numpy as np
+import pandas as pd
 
-from baguan.storage.archive import STATIC_TIME
-from baguan.storage.periods import format_time
-from baguan.tasks.forecast.model_files import CURVE, load_forecaster
-from baguan.tasks.forecast.rollout import rollout
 from baguan.tasks.jobs import OutputJob
-from baguan.tasks.report.numbers import rounded
+from baguan.tasks.report import tables
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
-from baguan.tasks.statistics.stage import LEAD_HOURS
-from baguan.tasks.superres.stage import SuperresJob
-from baguan.tasks.training.samples import starts_with_targets
-from baguan.tasks.training.stage import ForecasterJob
-from baguan.tasks.verify.stage import ScorecardJob, read_scores
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from baguan.tasks.training.job import TrainingJob
+from baguan.tasks.verify.baselines import OutsideForecast
+from baguan.tasks.verify.scorecard import DIFFERENCES, ScorecardJob, read_scores
 
 REPORT, MAP = "report.html", "map.png"
-_SCORECARD_LEADS = (6, 12, 24, 48, 72, 120, 168, 240)
+_ECMWF = "ECMWF data"
+_CREDITS = {"cds": "modified Copernicus Climate Change Service information", "mars": _ECMWF, "opendata": _ECMWF}
+_CREDITS["ncar"] = "ECMWF data from NSF NCAR"
 
 
 class ReportJob(OutputJob):
-    def __init__(
-        self, scorecard: ScorecardJob, superres: Sequence[SuperresJob], forecasters: Sequence[ForecasterJob]
-    ) -> None:
+    """`settings` are shown as they are, and must hold no path."""
+
+    def __init__(self, scorecard: ScorecardJob, trainings: Sequence[TrainingJob], settings: dict[str, Any]) -> None:
         super().__init__(scorecard.root, Stage.REPORT)
-        self.scorecard, self.superres, self.forecasters = scorecard, superres, forecasters
-        self.experiment = forecasters[0].experiment
+        self.scorecard, self.trainings, self.settings = scorecard, trainings, settings
+        self.experiment, self.verification = scorecard.experiment, scorecard.verification
+        self.baselines = [job.predictor for job in scorecard.scored if isinstance(job.predictor, OutsideForecast)]
 
     def _facts(self) -> dict[str, str]:
-        experiment = self.experiment
-        facts = {
-            f"{ingest.role.capitalize()} source": f"{ingest.source.identity()['source']}: {ingest.archive.grid}"
-            for ingest in (experiment.fine, experiment.coarse)
-            if ingest
+        experiment, stations = self.experiment, self.verification.stations
+        sources = {
+            ingest: ingest.source.identity()["source"] for ingest in (experiment.fine, experiment.coarse) if ingest
         }
+        facts = {f"{one.role.capitalize()} source": f"{kind}: {one.archive.grid}" for one, kind in sources.items()}
+        facts["Variables"] = ", ".join(channel.name for channel in experiment.channels)
         facts["Statics"] = ", ".join(channel.name for channel in experiment.statics) or "none"
-        return facts | {
-            f"Period: {name}": str(period) for name, period in vars(experiment.periods).items() if period
-        }
+        facts |= {f"Period: {name}": str(period) for name, period in vars(experiment.periods).items() if period}
+        facts |= {f"Baseline: {one.name}": f"where coarser, by {one.settings.upscale}" for one in self.baselines}
+        credits = [_CREDITS.get(kind) for kind in sources.values()]
+        credits += ["Meteostat's station data"] * bool(stations and stations.settings.source == "meteostat")
+        credits += ["NOAA NCEI's IBTrACS"] * bool(self.verification.best_tracks)
+        credits += ["Natural Earth's coastlines"] * (experiment.data_label != "simulated")
+        return facts | {"Contains": "; ".join(dict.fromkeys(filter(None, credits))) or "simulated data only"}
 
     def inputs(self) -> dict[str, Any]:
-        models = {job.name: job.output.digest() for job in (*self.superres, *self.forecasters)}
-        return {"scores": self.scorecard.output.digest(), "models": models, "facts": self._facts()}
+        return {
+            "scores": self.scorecard.decided_by,
+            "models": {job.name: job.output.digest() for job in self.trainings},
+            "facts": self._facts(),
+            "settings": self.settings,
+            "tables": self.scorecard.output.digest(),
+        }
 
-    def _map(self) -> "Figure":
-        """The forecast from the first start of the scored period, a day ahead or as far as the period goes."""
-        from baguan.tasks.report.maps import forecast_map
+    def _pictures(self, scores: pd.DataFrame, reporter: Reporter) -> dict[str, dict[str, str]]:
+        from baguan.tasks.report import figures, pictures  # Matplotlib takes a second to import.
 
-        experiment, channels = self.experiment, self.experiment.channels
-        truth = experiment.real(self.scorecard.scored[0].period)
-        steps = next(steps for steps in (4, 3, 2, 1, 0) if not steps or len(starts_with_targets(truth, steps)))
-        start = starts_with_targets(truth, steps)[:1] if steps else truth.times[:1]
-        model = load_forecaster(self.forecasters[-1].output, experiment.runtime).model
-        index = next((i for name in ("t2m", "msl", "z_500") for i, c in enumerate(channels) if c.name == name), 0)
-        analysis = forecast = truth.read(start + LEAD_HOURS * steps, slice(index, index + 1))[0, 0]
-        for state in rollout(model, truth.read(start), start, steps):
-            forecast = state[0, index].cpu().numpy().copy()
-        analysis = np.where(np.isnan(forecast), np.nan, analysis)
-        masks = [channel for channel in experiment.statics if channel.name == "lsm"]
-        land = experiment.fine.archive.read(masks[0], [STATIC_TIME])[0] if masks else None
-        title = f"{channels[index].variable.long_name}, {LEAD_HOURS * steps} h after {format_time(start[0])} UTC"
-        title += " (simulated data)" if experiment.data_label == "simulated" else ""
-        return forecast_map(analysis, forecast, channels[index], experiment.grid, land, title)
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        expected = len(self.experiment.channels) + 3 * len(self.verification.pictured) + 4
+        for done, (section, subject, figure) in enumerate(
+            pictures.Pictures(self.scorecard, scores, self.trainings), 1
+        ):
+            image = figures.png(figure)
+            if not found:
+                self.output.write(MAP, image)
+            found[section][subject] = figures.data_url(image)
+            reporter.progress(min(done, expected), expected)
+        return found
 
     def build(self, reporter: Reporter) -> None:
-        from baguan.tasks.report import figures  # Matplotlib takes a second to import.
+        scores, differences = read_scores(self.scorecard), read_scores(self.scorecard, DIFFERENCES)
+        verification, channels = self.verification, self.experiment.channels
 
-        scores = read_scores(self.scorecard)
-        rmse = scores[scores.metric == "rmse"].set_index(["model", "variable", "lead_hours"]).value.to_dict()
-        channels, skill = self.experiment.channels, {}
-        for done, channel in enumerate(channels, start=1):
-            own = scores[(scores.variable == channel.name) & (scores.lead_hours > 0)]
-            skill[channel.name] = figures.data_url(figures.skill_curves(own, channel.variable.units))
-            reporter.progress(done, len(channels))
-        curves = {job.name: json.loads(job.output.read(CURVE)) for job in self.forecasters}
-        settings = {
-            "forecaster": self.forecasters[0].settings.model_dump(mode="json"),
-            "superres": {job.channel.name: job.settings.model_dump(mode="json") for job in self.superres},
-        }
-        picture = self._map()
-        self.output.write(MAP, figures.png(picture))
+        def compared(model: str, reference: str, region: str = "all") -> tables.Table:
+            return tables.comparison(scores, differences, channels, model, reference, region)
+
+        rivals = [*(one.name for one in self.baselines), "persistence", "climatology"]
+        others = [
+            name for name in differences[differences.model == "forecaster"].reference.unique() if name not in rivals
+        ]
+        more = [
+            *((name, "all") for name in others),
+            *((rivals[0], name) for name in verification.regions.names[1:]),
+        ]
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        environment.filters["rounded"] = rounded
         template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         page = environment.from_string(template).render(
-            channels=channels,
-            rmse=rmse,
-            leads=[lead for lead in _SCORECARD_LEADS if lead in set(scores.lead_hours)],
-            has_superres=bool(self.superres),
-            skill=skill,
-            map=figures.data_url(picture),
-            training=figures.data_url(figures.training_curves(curves)),
+            channels={channel.name: channel for channel in channels},
+            scorecards=[compared("forecaster", name) for name in rivals],
+            more_scorecards=[compared("forecaster", *pair) for pair in more],
+            superres=compared("superres", "bicubic") if "superres" in self.scorecard else None,
+            physics=tables.physics(scores),
+            track_errors=tables.track_errors(scores),
+            pictures=self._pictures(scores, reporter),
+            evaluate=verification.settings,
             simulated=self.experiment.data_label == "simulated",
-            period=scores.period.iloc[0],
-            starts=int(scores[scores.model == "forecaster"].starts.max()),
+            starts=int(scores[(scores.model == "forecaster") & (scores.metric == "rmse")].starts.max()),
+            blocks=int(differences[differences.model == "forecaster"].blocks.max()),
+            has_intervals=differences.low.notna().any(),
+            stations=len(verification.stations.places()[0]) if verification.stations else 0,
             mean_only=(scores.climatology == "mean only").any(),
             facts=self._facts(),
-            settings=json.dumps(settings, indent=2),
+            settings=json.dumps(self.settings, indent=2),
         )
         self.output.write(REPORT, page.encode())

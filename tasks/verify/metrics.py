@@ -1,40 +1,60 @@
-"""RMSE and ACC as equations 10 and 12 of BaguanHR define them: computed for each start, then averaged."""
+"""Errors against the analysis. RMSE and ACC are equations 10 and 12 of BaguanHR: for each start, then averaged."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-METRICS = ("rmse", "acc")
+from baguan.models.pieces import pieces_of
+from baguan.tasks.interruption import stop_point
+from baguan.tasks.verify.cases import Case, Metrics, Records, Subject
+from baguan.tasks.verify.regions import Regions
 
 
-def per_start(forecast: Tensor, truth: Tensor, climatology: Tensor, weights: Tensor) -> Tensor:
-    """Fields (starts, channels, rows, cols) to (metrics, starts, channels).
-
-    `weights` (channels, rows, cols) is zero where masked. Points without a truth are left out. ACC is NaN
-    where either field has no anomaly, as climatology itself never does.
-    """
-    weights = torch.where(truth.isnan(), 0.0, weights)
+def error_statistics(
+    forecast: Tensor, truth: Tensor, climatology: Tensor, valid: Tensor, regions: Regions
+) -> Tensor:
+    """Fields (..., rows, cols) to (..., regions, statistics), as `error_metrics` reads them."""
+    counted = valid & ~truth.isnan()
+    weight = regions.sums(counted)
 
     def mean(values: Tensor) -> Tensor:
-        weighted = torch.where(weights > 0, values * weights, 0.0)
-        return weighted.sum(dim=(2, 3), dtype=torch.float64) / weights.sum(dim=(2, 3), dtype=torch.float64)
+        return regions.sums(values) / weight.clamp(min=1e-30)
 
-    predicted, observed = forecast - climatology, truth - climatology
-    acc = mean(predicted * observed) / (mean(predicted**2) * mean(observed**2)).sqrt()
-    return torch.stack([mean((forecast - truth) ** 2).sqrt(), acc])
+    error, predicted, observed = (
+        torch.where(counted, one - other, 0.0)
+        for one, other in ((forecast, truth), (forecast, climatology), (truth, climatology))
+    )
+    square, powers = mean(error**2), (mean(predicted**2), mean(observed**2))
+    # Climatology itself has no anomaly, and so no ACC.
+    correlates = powers[0] * powers[1] > 0
+    acc = torch.where(correlates, mean(predicted * observed) / (powers[0] * powers[1]).sqrt(), 0.0)
+    variances = [
+        (power - mean(one) ** 2).clamp(min=0) for power, one in zip(powers, (predicted, observed), strict=True)
+    ]
+    return torch.stack([weight > 0, square.sqrt(), square, mean(error), correlates, acc, *variances], dim=-1)
 
 
-class Totals:
-    """Sums over starts, by lead, metric and channel. They add up, so scoring streams and resumes."""
+def error_metrics(sums: np.ndarray) -> Metrics:
+    count, root, square, error, correlated, acc, predicted, observed = np.moveaxis(sums, -1, 0)
+    return {
+        "rmse": (root / count, None),
+        "acc": (acc / correlated, "1"),
+        "rmse_pooled": (np.sqrt(square / count), None),
+        "bias": (error / count, None),
+        "activity": (np.sqrt(predicted / count), None),
+        "relative_activity": (np.sqrt(predicted / observed), "1"),
+    }
 
-    def __init__(self, leads: int, channels: int) -> None:
-        self.sums = torch.zeros(leads, len(METRICS), channels, dtype=torch.float64)
-        self.counts = torch.zeros_like(self.sums)
 
-    def add(self, lead: int, scores: Tensor) -> None:
-        """`scores` as `per_start` gives them."""
-        self.sums[lead] += scores.nansum(dim=1).cpu()
-        self.counts[lead] += (~scores.isnan()).sum(dim=1).cpu()
-
-    def means(self) -> np.ndarray:
-        return (self.sums / self.counts).numpy()
+def errors(regions: Regions, case: Case) -> Records:
+    for piece in pieces_of(len(case.channels), case.states[:, 0].numel()):
+        stop_point()
+        truth = torch.from_numpy(case.analyses(case.verified_at, piece))
+        normal = torch.from_numpy(case.climatology(case.starts + case.lead, piece))
+        valid = torch.from_numpy(case.valid[piece])
+        statistics = error_statistics(case.states[:, piece].cpu(), truth, normal, valid, regions).numpy()
+        for index, channel in enumerate(case.channels[piece]):
+            yield (
+                Subject("errors", channel.name, channel.variable.units, case.leads, regions.names),
+                statistics[:, index],
+            )

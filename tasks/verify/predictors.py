@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
+from baguan.storage.variables import Channel
 from baguan.tasks.experiment import Experiment
 from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
 from baguan.tasks.forecast.rollout import rollout
@@ -19,15 +20,27 @@ from baguan.tasks.superres.coarse import interpolate, paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 from baguan.tasks.superres.synthesis import super_resolve
 from baguan.tasks.training.stage import ForecasterJob
+from baguan.tasks.verify.cases import StatesAt
 
-# From times and channels to states (time, channels, rows, cols).
-StatesAt = Callable[[np.ndarray, slice], np.ndarray]
-Predict = Callable[[np.ndarray], Iterator[Tensor]]
+# From starts to their states (starts, channels, rows, cols) at each lead, or None at one that it lacks.
+Predict = Callable[[np.ndarray], Iterator[Tensor | None]]
 
 
 class Predictor(ABC):
+    # Whether cyclones are followed through it.
+    tracked = False
+    # Whether a field of NaN means one that was not forecast, rather than a failure.
+    has_holes = False
+
     def __init__(self, name: str, experiment: Experiment) -> None:
         self.name, self.experiment = name, experiment
+
+    def channels(self, period: Period) -> Sequence[Channel]:
+        """Of the states that it gives."""
+        return self.experiment.channels
+
+    def starts(self, candidates: np.ndarray) -> np.ndarray:
+        return candidates
 
     def truth(self, period: Period) -> Series:
         return self.experiment.real(period)
@@ -61,9 +74,9 @@ class Climatology(Predictor):
 
 
 class Trained(Predictor):
-    def __init__(self, name: str, job: ForecasterJob) -> None:
+    def __init__(self, name: str, job: ForecasterJob, tracked: bool) -> None:
         super().__init__(name, job.experiment)
-        self.job = job
+        self.job, self.tracked = job, tracked
 
     def inputs(self, period: Period) -> Any:
         return [self.job.output.digest(WEIGHTS), self.job.settings.network.model_dump(mode="json")]

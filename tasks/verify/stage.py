@@ -1,153 +1,130 @@
-"""The evaluation stage: each model is scored as its forecasts are made, and then one table joins them."""
+"""The evaluation of one model: its forecasts are measured as they are made, and only statistics are kept."""
 
-import io
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
+import safetensors.numpy
 
 from baguan.models.pieces import pieces_of
 from baguan.storage.errors import BaguanError
-from baguan.storage.periods import Period, format_time
+from baguan.storage.periods import format_time
 from baguan.storage.series import Series, hold_within
 from baguan.tasks.interruption import stop_point, stoppable
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import Climatologies, Statistics
-from baguan.tasks.verify.metrics import METRICS, Totals, per_start
+from baguan.tasks.verify.cases import Case
 from baguan.tasks.verify.predictors import Predictor
-from baguan.tasks.verify.settings import EvaluateSettings
+from baguan.tasks.verify.records import START_EVERY_HOURS, RecordWriter
+from baguan.tasks.verify.verification import Verification
 
-SCORES = "scores.csv"
-_START_EVERY_HOURS = 12
+_EXAMPLE, _EXAMPLE_LEAD = "example.safetensors", 24
 _BATCH_BYTES, _MOST_STARTS_AT_ONCE = 8e6, 32
-
-
-def read_scores(job: OutputJob) -> pd.DataFrame:
-    return pd.read_csv(io.BytesIO(job.output.read(SCORES)), keep_default_na=False)
 
 
 class ScoreJob(OutputJob):
     """Forecasts start at 00 and 12 UTC. A lead is scored for every start whose valid time is in the period."""
 
-    def __init__(self, predictor: Predictor, statistics: Statistics, settings: EvaluateSettings) -> None:
+    def __init__(self, predictor: Predictor, statistics: Statistics, verification: Verification) -> None:
         super().__init__(statistics.experiment.root, Stage.EVALUATE, predictor.name)
         self.experiment, self.predictor, self.statistics = statistics.experiment, predictor, statistics
-        self.settings = settings
-        self.period: Period = getattr(self.experiment.periods, settings.period)
-        self.leads = predictor.leads(settings.max_lead_hours)
+        self.verification, self.period = verification, verification.period
+        self.leads = predictor.leads(verification.settings.max_lead_hours)
 
     def inputs(self) -> dict[str, Any]:
         return {
             "statistics": [[*job.channel.meaning(), job.output.digest()] for job in self.statistics.jobs],
             "model": self.predictor.inputs(self.period),
             "truth": self.predictor.truth(self.period).digest(),
+            "period": str(self.period),
             "leads": self.leads,
-            "labels": [self.settings.period, self.experiment.data_label],
+            **self.verification.inputs(self.leads, self.predictor.tracked),
         }
 
     def _starts(self, truth: Series) -> np.ndarray:
-        starts = truth.times[truth.times % _START_EVERY_HOURS == 0]
+        starts = self.predictor.starts(truth.times[truth.times % START_EVERY_HOURS == 0])
         starts = starts[np.any([truth.has(starts + lead) for lead in self.leads], axis=0)]
         if not len(starts):
-            raise BaguanError(f"`periods.{self.settings.period}` has no 00 or 12 UTC start with a later time.")
+            raise BaguanError(
+                f"`periods.{self.verification.settings.period}` has no 00 or 12 UTC start of `{self.subject}` "
+                "with a later time to verify it at. Make it longer."
+            )
         return starts
 
     def build(self, reporter: Reporter) -> None:
-        experiment, truth = self.experiment, self.predictor.truth(self.period)
-        hold_within([truth], experiment.runtime.memory_gb * 1e9)
-        climatology = Climatologies(self.statistics, experiment.runtime.memory_gb * 1e9)
-        predict = self.predictor.prepare(self.period, self.leads, truth, climatology.at)
-        valid = torch.from_numpy(self.statistics.all_valid())
-        latitude = torch.from_numpy(experiment.grid.latitude_weights()).float()[:, None]
-
-        def score_piece(forecast: torch.Tensor, times: np.ndarray, piece: slice) -> torch.Tensor:
-            stop_point()
-            if not (forecast.isfinite() | ~valid[piece]).all():
-                raise BaguanError(
-                    f"`{self.predictor.name}` gave non-finite values for {format_time(times[0])} or soon after. "
-                    "Retrain it with a lower learning rate."
-                )
-            observed, normal = (torch.from_numpy(source(times, piece)) for source in (truth.read, climatology.at))
-            return per_start(forecast, observed, normal, latitude * valid[piece])
-
-        def score(batch: np.ndarray) -> Iterator[tuple[int, torch.Tensor]]:
-            for index, (lead, states) in enumerate(zip(self.leads, predict(batch), strict=True)):
-                if (known := truth.has(batch + lead)).any():
-                    pieces, times = pieces_of(len(valid), states[:, 0].numel()), batch[known] + lead
-                    scores = [score_piece(states[:, piece].cpu()[known], times, piece) for piece in pieces]
-                    yield index, torch.cat(scores, dim=2)
-
+        channels = self.predictor.channels(self.period)
+        truth = replace(self.predictor.truth(self.period), channels=channels)
+        writer, starts = RecordWriter(self.output, self.checkpoints, self.period), self._starts(truth)
+        if writer.resume(reporter.warn):
+            reporter.info(f"Resumed after {(starts <= writer.done).sum()} of {len(starts)} starts.")
+        measure = self._measurer(truth, starts, writer)
         at_once = int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, _MOST_STARTS_AT_ONCE))
-        totals = self._summed(score, self._starts(truth), at_once, reporter)
-        self.output.write(SCORES, self._table(totals, climatology.has_annual_cycle).to_csv(index=False).encode())
 
-    def _summed(
-        self,
-        score: Callable[[np.ndarray], Iterator[tuple[int, torch.Tensor]]],
-        starts: np.ndarray,
-        at_once: int,
-        reporter: Reporter,
-    ) -> Totals:
-        totals, done, saved_at = Totals(len(self.leads), len(self.experiment.channels)), 0, time.monotonic()
-        if checkpoint := self.checkpoints.latest(reporter.warn):
-            tensors, notes = checkpoint
-            totals.sums, totals.counts, done = tensors["sums"], tensors["counts"], notes["done"]
-            reporter.info(f"Resumed after {done} of {len(starts)} starts.")
+        def work() -> None:
+            saved_at = time.monotonic()
+            for chunk in writer.chunks[writer.number :]:
+                rest = np.intersect1d(starts[starts > writer.done], chunk)
+                for first in range(0, len(rest), at_once):
+                    measure(batch := rest[first : first + at_once])
+                    writer.done = int(batch[-1])
+                    if time.monotonic() - saved_at >= self.experiment.runtime.checkpoint_seconds:
+                        writer.save()
+                        saved_at = time.monotonic()
+                    reporter.progress(int((starts <= writer.done).sum()), len(starts))
+                writer.close_chunk()
+            writer.close()
 
-        def save() -> None:
-            self.checkpoints.save(done, {"sums": totals.sums, "counts": totals.counts}, {"done": done})
+        stoppable(work, writer.save)
 
-        def add_up() -> None:
-            nonlocal done, saved_at
-            while done < len(starts):
-                batch = starts[done : done + at_once]
-                scores = list(score(batch))
-                for lead, values in scores:
-                    totals.add(lead, values)
-                done += len(batch)
-                if time.monotonic() - saved_at >= self.experiment.runtime.checkpoint_seconds:
-                    save()
-                    saved_at = time.monotonic()
-                reporter.progress(done, len(starts))
+    def _measurer(self, truth: Series, starts: np.ndarray, writer: RecordWriter) -> Callable[[np.ndarray], None]:
+        budget, channels = self.experiment.runtime.memory_gb * 1e9, truth.channels
+        statistics = replace(self.statistics, jobs=[job for job in self.statistics.jobs if job.channel in channels])
+        hold_within([truth], budget)
+        climatology, valid = Climatologies(statistics, budget).at, statistics.all_valid()
+        predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
+        measures = self.verification.measures(self.leads, self.predictor.tracked)
+        pictured_lead = max(lead for lead in self.leads if lead <= _EXAMPLE_LEAD and truth.has(starts + lead).any())
+        pictured_start = starts[truth.has(starts + pictured_lead)][0]
 
-        stoppable(add_up, save)
-        return totals
+        def measure(batch: np.ndarray) -> None:
+            forecasts = predict(batch)
+            for lead in self.leads:
+                stop_point()
+                if not any(truth.has(batch + later).any() for later in self.leads if later >= lead):
+                    return
+                states, known = next(forecasts), truth.has(batch + lead)
+                if states is None or not known.any():
+                    continue
+                times = np.where(known, batch + lead, batch[known][0] + lead)
+                case = Case(batch, lead, tuple(self.leads), channels, states, valid, times, truth.read, climatology)
+                self._require_finite(case)
+                for subject, records in (pair for one in measures for pair in one(case)):
+                    writer.add(subject, batch[known], lead, records[known])
+                if lead == pictured_lead and pictured_start in batch:
+                    self._keep_example(case, int(np.searchsorted(batch, pictured_start)))
+                del states, case
 
-    def _table(self, totals: Totals, annual_cycle: bool) -> pd.DataFrame:
-        means = totals.means()
-        return pd.DataFrame(
-            {
-                "model": self.predictor.name,
-                "variable": channel.name,
-                "region": "all",
-                "lead_hours": lead,
-                "metric": metric,
-                "value": float(f"{means[i, m, c]:.9g}"),
-                "units": channel.variable.units if metric == "rmse" else "1",
-                "starts": int(totals.counts[i, m, c]),
-                "period": self.settings.period,
-                "climatology": "annual cycle" if annual_cycle else "mean only",
-                "data": self.experiment.data_label,
-            }
-            for c, channel in enumerate(self.experiment.channels)
-            for m, metric in enumerate(METRICS)
-            for i, lead in enumerate(self.leads)
-            if totals.counts[i, m, c]
-        )
+        return measure
 
+    def _require_finite(self, case: Case) -> None:
+        for piece in () if self.predictor.has_holes else pieces_of(len(case.channels), case.states[:, 0].numel()):
+            if not (np.isfinite(case.states[:, piece].cpu().numpy()) | ~case.valid[piece]).all():
+                raise BaguanError(
+                    f"`{self.subject}` gave non-finite values for {format_time(case.starts[0] + case.lead)} or "
+                    "soon after. Retrain it with a lower learning rate."
+                )
 
-class ScorecardJob(OutputJob):
-    def __init__(self, scored: Sequence[ScoreJob]) -> None:
-        super().__init__(scored[0].root, Stage.EVALUATE, "scorecard")
-        self.scored = scored
+    def _keep_example(self, case: Case, row: int) -> None:
+        fields = {name: case.forecast(name)[row] for name in self.verification.pictured if name in case}
+        moment = {"start and lead": np.array([case.starts[row], case.lead])}
+        self.output.write(_EXAMPLE, safetensors.numpy.save(fields | moment))
 
-    def inputs(self) -> dict[str, Any]:
-        return {job.subject: job.output.digest() for job in self.scored}
-
-    def build(self, reporter: Reporter) -> None:
-        self.output.write(SCORES, pd.concat(map(read_scores, self.scored)).to_csv(index=False).encode())
+    def example(self) -> tuple[int, int, dict[str, np.ndarray]]:
+        """The first start that could be verified a day ahead, that lead, and the pictured fields."""
+        fields = safetensors.numpy.load(self.output.read(_EXAMPLE))
+        start, lead = fields.pop("start and lead").tolist()
+        return start, lead, fields

@@ -126,4 +126,4 @@ def test_the_report_is_self_contained_and_users_text_stays_text(finished):
     finished.run(*changes)
     page = finished.output("report", *changes).read_text()
     assert "&lt;script&gt;" in page and "<script" not in page
-    assert page.count('src="data:image/png') == page.count("src=") == 3
+    assert page.count('src="data:image/png') == page.count("src=") == 5

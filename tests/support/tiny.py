@@ -39,7 +39,7 @@ MODELS = {
         "finetune": _BRIEF,
         "rollout": {**_BRIEF, "horizon": 3, "buffer": 2},
     },
-    "evaluate": {"max_lead_hours": 24},
+    "evaluate": {"max_lead_hours": 24, "block_days": 1, "pictured": ["t2m"]},
 }
 
 

@@ -23,7 +23,7 @@ from baguan.tasks.ingest.raw import RawFile, open_dataset
 from baguan.tasks.ingest.services.offers import OfferingSource
 from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.services.transfer import Transient, retrying
-from baguan.tasks.ingest.settings import ZarrSettings
+from baguan.tasks.ingest.settings import Patience, ZarrSettings
 from baguan.tasks.ingest.source import Deliveries, Wanted
 from baguan.tasks.reporter import Reporter
 
@@ -32,7 +32,7 @@ _PUBLIC_GOOGLE_STORAGE = "https://storage.googleapis.com/"
 
 
 @contextlib.contextmanager
-def _network_failures(url: str) -> Iterator[None]:
+def network_failures(url: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, PermissionError, ValueError, RuntimeError, ImportError) as error:
@@ -45,6 +45,25 @@ def _network_failures(url: str) -> Iterator[None]:
         raise Transient(type(error).__name__) from None
 
 
+def open_store(url: str, anonymous: bool, patience: Patience) -> xr.Dataset:
+    address, options = url, dict[str, Any]()
+    if url.startswith("gs://") and anonymous:
+        address = url.replace("gs://", _PUBLIC_GOOGLE_STORAGE)
+    if address.startswith("s3://"):
+        options = {"storage_options": {"anon": anonymous}}
+    elif address.startswith("http"):
+        timeout = aiohttp.ClientTimeout(sock_connect=patience.timeout_seconds, sock_read=patience.timeout_seconds)
+        options = {"storage_options": {"client_kwargs": {"timeout": timeout, "trust_env": True}}}
+
+    def attempt() -> xr.Dataset:
+        with network_failures(url):
+            return open_dataset(address, "zarr", **options)
+
+    # Someone is waiting for this first contact, so it gives up early.
+    brief = patience.model_copy(update={"retries": min(patience.retries, 2)})
+    return retrying(attempt, f"The zarr store {url}", brief, Reporter())
+
+
 class ZarrSource(OfferingSource):
     title = "the zarr store"
     step_hours = 1
@@ -55,23 +74,7 @@ class ZarrSource(OfferingSource):
 
     @cached_property
     def _dataset(self) -> xr.Dataset:
-        url, options = self.settings.url, {}
-        if url.startswith("gs://") and self.settings.anonymous:
-            url = url.replace("gs://", _PUBLIC_GOOGLE_STORAGE)
-        if url.startswith("s3://"):
-            options = {"storage_options": {"anon": self.settings.anonymous}}
-        elif url.startswith("http"):
-            seconds = self.settings.timeout_seconds
-            timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
-            options = {"storage_options": {"client_kwargs": {"timeout": timeout, "trust_env": True}}}  # type: ignore[dict-item]
-
-        def attempt() -> xr.Dataset:
-            with _network_failures(self.settings.url):
-                return open_dataset(url, "zarr", **options)
-
-        # Someone is waiting for this first contact, so it gives up early.
-        brief = self.settings.model_copy(update={"retries": min(self.settings.retries, 2)})
-        return retrying(attempt, f"The zarr store {self.settings.url}", brief, Reporter())
+        return open_store(self.settings.url, self.settings.anonymous, self.settings)
 
     @cached_property
     def _names(self) -> dict[str, list[str]]:
@@ -202,7 +205,7 @@ class ZarrSource(OfferingSource):
         return subset
 
     def _load(self, subset: xr.Dataset) -> xr.Dataset:
-        with _network_failures(self.settings.url):
+        with network_failures(self.settings.url):
             return subset.compute()
 
     def _scanned(self, loaded: xr.Dataset) -> RawFile:

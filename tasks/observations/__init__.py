@@ -1,0 +1,1 @@
+"""Station reports and cyclone best tracks, against which forecasts are verified."""

@@ -1,0 +1,86 @@
+"""Numbers, positions and times from a table's text. What could mean two things is refused."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from baguan.tasks.observations.tables import Headings, Table
+
+POSITION: Headings = {
+    "latitude": ("latitude", "lat", "lat_deg", "latitude_deg"),
+    "longitude": ("longitude", "lon", "long", "lng", "lon_deg", "longitude_deg"),
+}
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", ".", "m")
+_SENTINELS = (-9999, -999.9, -999, 999.9, 9999, 9999.9)
+_DAY_AND_MONTH = re.compile(r"^(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_EPOCH, _SPREADSHEET_EPOCH = pd.Timestamp(0, tz="UTC"), pd.Timestamp("1899-12-30", tz="UTC")
+
+
+def numbers(table: Table, column: str, low: float, high: float, strip: str = "") -> pd.Series:
+    """NaN where missing. A comma is a decimal one, unless the range shows that 1,006 must be a thousand."""
+    text = table.cells[column].str.replace(r"[\s']", "", regex=True).str.replace("−", "-").str.strip(strip)
+    missing = text.str.lower().isin(_MISSING)
+    values = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
+    grouped = text.str.fullmatch(r"\d[.,]\d{3}([.,]\d+)?") & ~values.between(low, high) & (low > 10)
+    values[grouped] = text[grouped].str.replace(r"^(\d)[.,]", r"\1", regex=True).str.replace(",", ".").astype(float)
+    table.refuse(column, values.isna() & ~missing, "is not a number")
+    values = values.mask(missing | (values.isin(_SENTINELS) & ~values.between(low, high)))
+    table.refuse(column, (values < low) | (values > high), f"is not between {low:g} and {high:g}")
+    return values
+
+
+def positions(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Degrees north, and degrees east in [-180, 180). A hemisphere's letter may stand for the sign."""
+    axes = []
+    for column, reach, (plus, minus) in (("latitude", 90, "NS"), ("longitude", 540, "EW")):
+        values = numbers(table, column, -reach, reach, f"°{plus}{minus}")
+        table.refuse(column, values.isna(), "is missing")
+        axes.append(np.where(table.cells[column].str.contains(minus), -values.abs(), values))
+    return axes[0], ((axes[1] + 180) % 360 - 180).round(8)
+
+
+def _year_first(table: Table, column: str) -> pd.Series:
+    """Dates such as 31/01/2024 as 2024-01-31. One value in the column must show which is the day."""
+    text = table.cells[column].str.lstrip("'")
+    parts = text.str.extract(_DAY_AND_MONTH).dropna()
+    if parts.empty:
+        return text
+    cure = "Write times as 2024-01-31 06:00"
+    table.refuse(column, parts[3].str.len() == 2, f"has a year of two digits. {cure}")
+    day_first, month_first = (parts[0].astype(int) > 12) | (parts[1] == "."), parts[2].astype(int) > 12
+    if day_first.any() == month_first.any():
+        unclear = month_first if month_first.any() else parts[0].astype(int) != parts[2].astype(int)
+        table.refuse(column, unclear, f"does not show whether the day or the month comes first. {cure}")
+    return text.str.replace(_DAY_AND_MONTH, r"\4-\3-\1" if day_first.any() else r"\4-\1-\3", regex=True)
+
+
+def _moment(text: str) -> pd.Timestamp:
+    if re.fullmatch(r"\d{5}([.,]\d+)?", text):
+        return _SPREADSHEET_EPOCH + pd.Timedelta(days=float(text.replace(",", ".")))
+    if re.fullmatch(r"(18|19|20|21)\d{6}(\d\d){0,3}", text):
+        return pd.to_datetime(text.ljust(14, "0"), format="%Y%m%d%H%M%S", utc=True, errors="coerce")
+    # Without a year and a day of its own, the parser would make them up; `UTC+2` it would read as `-02:00`.
+    whole = re.search(r"\d{4}", text) and len(re.findall(r"\d+|[A-Za-z]{3,}", text)) >= 3
+    if not whole or re.search(r"\dE\+?\d", text, re.IGNORECASE):
+        return pd.NaT
+    with warnings.catch_warnings(action="error"):
+        try:
+            return pd.to_datetime(re.sub(r"(UTC|GMT)(?=[+-])", "", text), utc=True)
+        except (ValueError, OverflowError, Warning):
+            return pd.NaT
+
+
+def hours(table: Table, column: str, clock: str | None = None) -> np.ndarray:
+    """Since 1970 in UTC, to the minute. `clock` is a column with the time of day, if that is apart."""
+    text = _year_first(table, column)
+    if clock:
+        text += " " + table.cells[clock].str.replace(
+            r"^(\d\d?)(\d\d)?$", lambda m: f"{m[1]}:{m[2] or '00'}", regex=True
+        )
+    codes, distinct = pd.factorize(text)
+    moments = pd.DatetimeIndex([_moment(one) for one in distinct], tz="UTC")
+    values = pd.Series(((moments - _EPOCH) / pd.Timedelta(minutes=1)).to_numpy()[codes].round() / 60, text.index)
+    table.refuse(column, values.isna(), "is not a full date and time. Write times as 2024-01-31 06:00, in UTC")
+    return values.to_numpy()

@@ -1,0 +1,128 @@
+"""The jobs that bring observations under the root, with the ingest, so that scoring needs no network or files."""
+
+import io
+import shutil
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.fingerprint import fingerprint
+from baguan.storage.folder import Folder
+from baguan.storage.grid import Grid
+from baguan.storage.periods import Period, split_by_calendar
+from baguan.tasks.ingest.user_files import UserFiles
+from baguan.tasks.jobs import OutputJob
+from baguan.tasks.observations import meteostat
+from baguan.tasks.observations.ibtracs import read_ibtracs
+from baguan.tasks.observations.settings import MeteostatSettings, StationSettings
+from baguan.tasks.observations.sites import within
+from baguan.tasks.observations.station_csv import QUANTITIES, read_station_csv
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage
+
+_PLACES, _FIXES = "places.safetensors", "fixes.json"
+
+
+class ObservationJob(OutputJob):
+    def __init__(self, subject: str, files: UserFiles, grid: Grid, period: Period) -> None:
+        super().__init__(files.root, Stage.INGEST, subject)
+        self.files, self.grid, self.period = files, grid, period
+
+    def inputs(self) -> dict[str, Any]:
+        return {"files": self.files.token, "grid": self.grid.to_json(), "period": str(self.period)}
+
+
+class BestTracksJob(ObservationJob):
+    def build(self, reporter: Reporter) -> None:
+        fixes = read_ibtracs(self.files.paths)
+        inside = within(self.grid, fixes.latitude, fixes.longitude) & fixes.time.isin(self.period.times(6))
+        if not inside.any():
+            reporter.warn(f"No storm of `evaluate.cyclones` is on the grid in {self.period}.")
+        self.output.write(_FIXES, fixes[fixes.sid.isin(fixes.sid[inside])].to_json(orient="table").encode())
+        self.files.remember()
+
+    def fixes(self) -> pd.DataFrame:
+        """As `read_ibtracs` gives them: the whole track of each storm that is on the grid during the period."""
+        return pd.read_json(io.BytesIO(self.output.read(_FIXES)), orient="table")
+
+
+class StationsJob(ObservationJob):
+    """Keeps the reports at 00, 06, 12 and 18 UTC of the stations on the grid, a file for each month."""
+
+    def __init__(
+        self, settings: StationSettings, owner: str, root: Folder, scratch: Path, grid: Grid, period: Period
+    ) -> None:
+        self.listed = [settings.locations] if isinstance(settings, MeteostatSettings) and settings.locations else []
+        files = UserFiles([*self.listed, *settings.paths], "evaluate.stations", owner, root)
+        super().__init__("stations", files, grid, period)
+        self.settings, self.scratch = settings, scratch
+        self._month = lru_cache(maxsize=3)(lambda label: safetensors.numpy.load(self.output.read(label)))
+
+    def inputs(self) -> dict[str, Any]:
+        return super().inputs() | {"source": self.settings.source}
+
+    def build(self, reporter: Reporter) -> None:
+        times, downloads = self.period.times(6), self.scratch / f"meteostat-{fingerprint(self.decided_by)}"
+        if isinstance(self.settings, MeteostatSettings):
+            reports = self._meteostat(meteostat.Fetcher(self.settings, downloads, reporter), times)
+        else:
+            reports = read_station_csv(self.files.paths, times)
+        reports = reports[within(self.grid, reports.latitude, reports.longitude)]
+        reports = reports.dropna(subset=list(QUANTITIES), how="all")
+        if reports.empty:
+            raise BaguanError(
+                f"`evaluate.stations` has no report at 00, 06, 12 or 18 UTC in {self.period} on the grid "
+                f"({self.grid}). Check its times, latitudes and longitudes."
+            )
+        stations = reports.groupby(["latitude", "longitude", "station"], observed=True)
+        number, places = stations.ngroup().to_numpy(), stations.size().index.to_frame()
+        axes = {axis: np.ascontiguousarray(places[axis], float) for axis in ("latitude", "longitude")}
+        self.output.write(_PLACES, safetensors.numpy.save(axes))
+        for label, month in split_by_calendar(times, "M").items():
+            own = reports.time.isin(month).to_numpy()
+            values = np.full((len(month), len(places), len(QUANTITIES)), np.nan, np.float32)
+            values[np.searchsorted(month, reports.time[own]), number[own]] = reports.loc[own, list(QUANTITIES)]
+            self.output.write(f"{label}.safetensors", safetensors.numpy.save({"times": month, "values": values}))
+        reporter.info(f"{len(reports)} reports from {len(places)} stations.")
+        self.files.remember()
+        shutil.rmtree(downloads, ignore_errors=True)
+
+    def _meteostat(self, fetcher: meteostat.Fetcher, times: np.ndarray) -> pd.DataFrame:
+        listing = self.files.paths[0] if self.listed else fetcher.file("stations.db")
+        if listing is None:
+            shutil.rmtree(fetcher.folder)
+            raise BaguanError(f"There is no stations.db at {fetcher.settings.url}. Check `evaluate.stations.url`.")
+        stations = meteostat.read_station_list(listing)
+        stations = stations[within(self.grid, stations.latitude, stations.longitude)]
+        places = {meteostat.station_key(row.id): row for row in stations.itertuples()}
+        files: Iterable[Path] = self.files.paths[1:] if self.settings.paths else fetcher.hourly(stations.id, times)
+        parts = [
+            pd.DataFrame(dict.fromkeys(["station", "latitude", "longitude", "time", *QUANTITIES], np.empty(0)))
+        ]
+        for path in files:
+            if place := places.get(key := meteostat.station_key(path.name.partition(".")[0])):
+                try:
+                    reports = meteostat.read_hourly(path, times)
+                except BaguanError:
+                    if not self.settings.paths:
+                        path.unlink()
+                    raise
+                parts.append(reports.assign(station=key, latitude=place.latitude, longitude=place.longitude))
+        return pd.concat(parts[1:] or parts, ignore_index=True)
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        axes = safetensors.numpy.load(self.output.read(_PLACES))
+        return axes["latitude"], axes["longitude"]
+
+    def at(self, times: np.ndarray) -> np.ndarray:
+        """(times, stations, `QUANTITIES`) for sorted 6-hourly times of the period, NaN without a report."""
+        months = (
+            (self._month(f"{label}.safetensors"), own) for label, own in split_by_calendar(times, "M").items()
+        )
+        return np.concatenate([month["values"][np.searchsorted(month["times"], own)] for month, own in months])

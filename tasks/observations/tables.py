@@ -1,0 +1,122 @@
+"""CSV files as people and spreadsheets save them: the header is looked for, and every cell is text."""
+
+import csv
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import charset_normalizer
+import pandas as pd
+
+from baguan.storage.errors import BaguanError
+
+MOST_BYTES = 1_000_000_000
+_LINES_ABOVE_A_HEADER = 40
+_DELIMITERS = ",;\t|"
+
+# For each column that we know, the headings that it may have, the preferred first.
+Headings = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`cells` is indexed by the line in the file. `headings` are as `plain_heading` leaves them."""
+
+    path: Path
+    cells: pd.DataFrame
+    headings: dict[str, str]
+    units: dict[str, str]
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.cells
+
+    def only(self, rows: pd.Series) -> "Table":
+        return Table(self.path, self.cells[rows], self.headings, self.units)
+
+    def refuse(self, column: str, rows: pd.Series, problem: str) -> None:
+        """Raises for the first of `rows` that is true."""
+        if rows.any():
+            line = rows.idxmax()
+            raise BaguanError(f"{self.path}, line {line}: {column} '{self.cells[column][line][:60]}' {problem}.")
+
+
+def plain_heading(cell: str) -> tuple[str, str]:
+    """The name and the units: `Wind speed (km/h)` is `wind_speed` in `km/h`."""
+    name, units = re.fullmatch(r"(.*?)(?:[(\[](.*)[)\]])?\s*", cell, re.DOTALL).groups()  # type: ignore[union-attr]
+    return re.sub(r"[\W_]+", "_", name.lower()).strip("_"), (units or "").strip()
+
+
+def read_text(path: Path) -> str:
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1) if path.stat().st_size <= MOST_BYTES else None
+    except (OSError, EOFError, zlib.error) as error:
+        raise BaguanError(f"{path} cannot be read ({error}). Replace it with a good copy.") from None
+    if data is None or len(data) > MOST_BYTES:
+        raise BaguanError(f"{path} is larger than 1 GB. Split it into several files.")
+    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None or "\0" in str(text):
+        raise BaguanError(f"{path} is not text. Save it as CSV in UTF-8.")
+    return str(text)
+
+
+def _header(path: Path, text: str, known: Headings, required: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The number of its line, its delimiter and its cells."""
+    nearest = list(required)
+    for number, line in enumerate(itertools.islice(io.StringIO(text[:100_000], None), _LINES_ABOVE_A_HEADER), 1):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = {plain_heading(cell)[0] for cell in cells}
+            if not (absent := [column for column in required if names.isdisjoint(known[column])]):
+                return number, delimiter, cells
+            nearest = min(nearest, absent, key=len)
+    wanted = " and ".join(f"`{known[column][0]}`" for column in nearest)
+    raise BaguanError(f"{path} has no header line with {wanted}. Add one, or rename the columns.")
+
+
+def read_table(path: Path, known: Headings, required: Sequence[str]) -> Table:
+    """The known columns, without blank rows, comments and repeated headers."""
+    text = read_text(path)
+    header_line, delimiter, header = _header(path, text, known, required)
+    names = [plain_heading(cell)[0] for cell in header]
+    places = {
+        column: names.index(next(name for name in spellings if name in names))
+        for column, spellings in known.items()
+        if not set(names).isdisjoint(spellings)
+    }
+    if twice := [names[place] for place in places.values() if names.count(names[place]) > 1]:
+        raise BaguanError(f"{path} has two columns named `{twice[0]}`. Remove one.")
+    lines = itertools.islice(io.StringIO(text, None), header_line, None)
+    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False), {}
+    repeated, width = (
+        [header[place].strip() for place in places.values()],
+        max(i for i, n in enumerate(names) if n) + 1,
+    )
+    try:
+        for row in reader:
+            line = header_line + reader.line_num
+            own = [row[place].strip() if place < len(row) else "" for place in places.values()]
+            if not any(own) or own == repeated or (row[0].startswith("#") and not any(row[1:])):
+                continue
+            if any(cell.strip() for cell in row[width:]) or any(cell.count("\n") > 3 for cell in row[-1:]):
+                raise BaguanError(
+                    f"{path}, line {line}: more cells than headings. Look for a stray '{delimiter}' or quote."
+                )
+            rows[line] = own
+    except csv.Error as error:
+        raise BaguanError(
+            f"{path}, line {header_line + reader.line_num}: {error}. Look for a stray quote."
+        ) from None
+    cells = pd.DataFrame(list(rows.values()), list(rows), list(places), dtype=str)
+    units = {column: plain_heading(header[place])[1] for column, place in places.items()}
+    return Table(path, cells, {column: names[place] for column, place in places.items()}, units)
+
+
+def as_text(cell: str) -> str:
+    """For a CSV that we write: a spreadsheet must not run a user's text as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -1,0 +1,123 @@
+"""Which figures the report has, and from which scores and fields each is drawn."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from baguan.storage.archive import STATIC_TIME
+from baguan.storage.periods import format_time
+from baguan.storage.variables import Channel
+from baguan.tasks.forecast.model_files import CURVE
+from baguan.tasks.report import figures
+from baguan.tasks.report.maps import Atlas
+from baguan.tasks.training.job import TrainingJob
+from baguan.tasks.verify.scorecard import SPECTRA, TRACKS, ScorecardJob, read_scores
+
+_SKILL = {"rmse": "RMSE", "acc": "ACC", "bias": "Bias", "activity": "Activity"}
+_CYCLONE = {"track_error": "Track error", "pressure_error": "Pressure error", "wind_error": "Wind error"}
+_MOST_STORMS, _CURVES_IN_A_FIGURE = 6, 12
+
+
+class Picture(NamedTuple):
+    section: str
+    subject: str
+    figure: Figure
+
+
+class Pictures:
+    def __init__(self, scorecard: ScorecardJob, scores: pd.DataFrame, trainings: Sequence[TrainingJob]) -> None:
+        self.scorecard, self.experiment, self.trainings = scorecard, scorecard.experiment, trainings
+        self.channels = {channel.name: channel for channel in self.experiment.channels}
+        self.styles, self.scores = figures.styles_of(scores.model), scores[scores.lead_hours > 0]
+
+    def __iter__(self) -> Iterator[Picture]:
+        parts = (self.maps, self.superres, self.skill, self.spectra, self.extremes, self.stations, self.cyclones)
+        for part in (*parts, self.training):
+            for subject, figure in part():
+                yield Picture(part.__name__, subject, figure)
+
+    @cached_property
+    def _atlas(self) -> Atlas:
+        experiment = self.experiment
+        masks = [channel for channel in experiment.statics if channel.name == "lsm"]
+        land = experiment.fine.archive.read(masks[0], [STATIC_TIME])[0] if masks else None
+        return Atlas(experiment.grid, experiment.data_label == "simulated", land)
+
+    def _title(self, channel: Channel, when: str) -> str:
+        level = f" at {channel.level} hPa" if channel.level else ""
+        label = " (simulated data)" if self.experiment.data_label == "simulated" else ""
+        return f"{channel.variable.long_name}{level}, {when} UTC{label}"
+
+    def _analysis(self, name: str, time: int, like: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(like), np.nan, self.experiment.fine.archive.read(self.channels[name], [time])[0])
+
+    def maps(self) -> Iterator[tuple[str, Figure]]:
+        start, lead, fields = self.scorecard["forecaster"].example()
+        for name in self.scorecard.verification.pictured:
+            channel, analysis = self.channels[name], self._analysis(name, start + lead, fields[name])
+            title = self._title(channel, f"{lead} h after {format_time(start)}")
+            yield name, self._atlas.forecast(analysis, fields[name], channel, title)
+
+    def superres(self) -> Iterator[tuple[str, Figure]]:
+        if "superres" not in self.scorecard or not (coarse := self.experiment.coarse):
+            return
+        (time, _, ours), (*_, bicubic) = (self.scorecard[model].example() for model in ("superres", "bicubic"))
+        for name in self.scorecard.verification.pictured:
+            channel, grid = self.channels[name], self.experiment.grid
+            fields = {
+                "Coarse": (coarse.archive.read(channel, [time])[0], coarse.archive.grid),
+                "Bicubic": (bicubic[name], grid),
+                "Super-resolved": (ours[name], grid),
+                "Fine analysis": (self._analysis(name, time, ours[name]), grid),
+            }
+            yield name, self._atlas.side_by_side(fields, channel, self._title(channel, format_time(time)))
+
+    def _curves(
+        self, scores: pd.DataFrame, metrics: dict[str, str], title: str = ""
+    ) -> list[tuple[str, str, pd.DataFrame]]:
+        return [
+            (title, name, rows) for metric, name in metrics.items() if len(rows := scores[scores.metric == metric])
+        ]
+
+    def skill(self) -> Iterator[tuple[str, Figure]]:
+        for name, own in self.scores[self.scores.region == "all"].groupby("variable", sort=False):
+            if name in self.channels:
+                yield name, figures.lead_curves(self._curves(own, _SKILL), self.styles)
+
+    def spectra(self) -> Iterator[tuple[str, Figure]]:
+        table = read_scores(self.scorecard, SPECTRA)
+        for name, own in table[~table.model.isin(["persistence", "climatology"])].groupby("variable", sort=False):
+            yield name, figures.spectra(own, self.styles)
+
+    def extremes(self) -> Iterator[tuple[str, Figure]]:
+        for name in self.scorecard.verification.extremes:
+            metrics = {f"threat_score_{name}": "Threat score", f"rmse_{name}": "RMSE where it happened"}
+            if panels := self._curves(self.scores[self.scores.region == "all"], metrics):
+                yield name, figures.lead_curves(panels, self.styles)
+
+    def stations(self) -> Iterator[tuple[str, Figure]]:
+        for name, own in self.scores[self.scores.region == "stations"].groupby("variable", sort=False):
+            title = "Temperature" if name == "t2m" else "Wind speed"
+            yield title, figures.lead_curves(self._curves(own, _SKILL, title), self.styles)
+
+    def cyclones(self) -> Iterator[tuple[str, Figure]]:
+        if not (analysis := self.scorecard.analysis):
+            return
+        for basin, own in self.scores[self.scores.region.str.startswith("basin ")].groupby("region"):
+            yield basin, figures.lead_curves(self._curves(own, _CYCLONE, basin), self.styles)
+        tracks, best = read_scores(self.scorecard, TRACKS), analysis.best.fixes()
+        for sid in tracks.groupby("sid").best_pressure.min().sort_values().index[:_MOST_STORMS]:
+            if len(known := best[best.sid == str(sid).lstrip("'")]):
+                title = f"{known.name.iloc[0]} ({sid})"
+                yield title, self._atlas.storm(known, tracks[tracks.sid == sid], self.styles, title)
+
+    def training(self) -> Iterator[tuple[str, Figure]]:
+        for first in range(0, len(self.trainings), _CURVES_IN_A_FIGURE):
+            jobs = self.trainings[first : first + _CURVES_IN_A_FIGURE]
+            curves = {job.name: json.loads(job.output.read(CURVE)) for job in jobs}
+            yield ", ".join(curves), figures.training_curves(curves)

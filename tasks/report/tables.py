@@ -1,0 +1,93 @@
+"""The report's tables, as rows of text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from baguan.storage.variables import Channel
+from baguan.tasks.report.numbers import rounded
+
+_LEADS = (0, 6, 12, 24, 48, 72, 120, 168, 240)
+_DIAGNOSTICS = {"rh": "Relative humidity", "geostrophic": "Geostrophic wind speed", "dtheta": "Δθ"}
+
+
+class Cell(NamedTuple):
+    """`verdict` is better or worse only where the interval excludes zero."""
+
+    text: str
+    small: str = ""
+    verdict: str = ""
+    hint: str = ""
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+
+def shown_leads(scores: pd.DataFrame) -> list[int]:
+    leads = sorted(set(scores.lead_hours))
+    return [lead for lead in leads if lead in _LEADS or lead == leads[-1] or lead == leads[0]]
+
+
+def _compared(value: float, row: pd.Series | None) -> Cell:
+    if row is None or not (reference := value - row.difference) > 0:
+        return Cell(rounded(value))
+    change, low, high = (f"{100 * one / reference:+.1f}%" for one in (row.difference, row.low, row.high))
+    verdict = "better" if row.high < 0 else "worse" if row.low > 0 else ""
+    hint = "too few starts for an interval" if pd.isna(row.low) else f"95% interval: {low} to {high}"
+    return Cell(rounded(value), change, verdict, f"{rounded(reference)} for {row.reference}; {hint}")
+
+
+def comparison(
+    scores: pd.DataFrame,
+    differences: pd.DataFrame,
+    channels: Sequence[Channel],
+    model: str,
+    reference: str,
+    region: str,
+) -> Table:
+    """A model's RMSE and its change from the reference's, by channel and lead."""
+
+    def own(table: pd.DataFrame, metric: str) -> pd.DataFrame:
+        return table[(table.model == model) & (table.metric == metric) & (table.region == region)]
+
+    rmse = own(scores, "rmse").set_index(["variable", "lead_hours"]).value.to_dict()
+    against = dict(
+        own(differences[differences.reference == reference], "rmse")
+        .set_index(["variable", "lead_hours"])
+        .iterrows()
+    )
+    horizons, leads = own(scores, "skill_horizon").set_index("variable").value, shown_leads(own(scores, "rmse"))
+    rows = []
+    for channel in (channel for channel in channels if any((channel.name, lead) in against for lead in leads)):
+        keys = [(channel.name, lead) for lead in leads]
+        cells = [_compared(rmse[key], against.get(key)) if key in rmse else Cell("") for key in keys]
+        if reference == "climatology":
+            cells.append(
+                Cell(f"{horizons[channel.name]:.0f} h" if channel.name in horizons else f"after {leads[-1]} h")
+            )
+        rows.append([Cell(channel.name, channel.variable.units), *cells])
+    header = ["Variable", *(f"{lead} h" if lead else "RMSE" for lead in leads)]
+    header += ["Falls to climatology"] * (reference == "climatology")
+    return Table(f"{model} against {reference}" + f", {region}" * (region != "all"), header, rows)
+
+
+def physics(scores: pd.DataFrame) -> Table:
+    table = scores[scores.metric == "correlation"].pivot(index="variable", columns="model", values="value")
+    rows = []
+    for name, own in table.iterrows():
+        kind, *levels = str(name).split("_")
+        rows.append([Cell(_DIAGNOSTICS[kind], f"{'–'.join(levels)} hPa"), *(Cell(f"{value:.4f}") for value in own)])
+    return Table("", ["Diagnostic", *table.columns], rows)
+
+
+def track_errors(scores: pd.DataFrame) -> Table:
+    errors = scores[(scores.metric == "track_error") & (scores.region != "all")]
+    leads, rows = shown_leads(errors), []
+    for (region, model), own in errors.groupby(["region", "model"]):
+        cells = {row.lead_hours: Cell(f"{row.value:.0f}", f"({row.starts})") for row in own.itertuples()}
+        rows.append([Cell(region, model), *(cells.get(lead, Cell("")) for lead in leads)])
+    return Table("", ["Mean track error in km (cases)", *(f"{lead} h" for lead in leads)], rows)

@@ -1,0 +1,193 @@
+"""Another model's forecasts, brought to our grid."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import aiohttp
+import numpy as np
+import torch
+from torch import Tensor
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.grid import Grid
+from baguan.storage.periods import Period, format_time
+from baguan.storage.series import Series
+from baguan.storage.variables import Channel
+from baguan.tasks.experiment import Experiment
+from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.forecast_files import ForecastFiles
+from baguan.tasks.ingest.geometry import UnusableGrid
+from baguan.tasks.ingest.inventory import Inventory
+from baguan.tasks.ingest.raw import RawFile
+from baguan.tasks.ingest.user_files import UserFiles
+from baguan.tasks.interruption import stop_point
+from baguan.tasks.superres.coarse import coarse_series, fill_missing, interpolate
+from baguan.tasks.superres.stage import LoadedModels, SuperresJob
+from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.verify.cases import StatesAt
+from baguan.tasks.verify.predictors import Predict, Predictor
+from baguan.tasks.verify.records import START_EVERY_HOURS
+from baguan.tasks.verify.settings import Baseline
+
+_STARTS_SURVEYED = 5
+
+
+class OutsideForecast(Predictor):
+    """A finer one becomes cell means, and a coarser one is interpolated or goes through `superres`."""
+
+    tracked = has_holes = True
+
+    def __init__(
+        self,
+        name: str,
+        settings: Baseline,
+        experiment: Experiment,
+        period: Period,
+        superres: Sequence[SuperresJob],
+        recogniser: Recogniser,
+        owner: str,
+    ) -> None:
+        super().__init__(name, experiment)
+        self.settings, self.period, self.recogniser, self.key = (
+            settings,
+            period,
+            recogniser,
+            f"evaluate.baselines.{name}",
+        )
+        self.superres = {job.channel: job for job in superres} if settings.upscale == "superres" else {}
+        self._addresses = [path for path in settings.paths if "://" in path]
+        local = [path for path in settings.paths if "://" not in path]
+        self.files = UserFiles(local, f"{self.key}.paths", owner, experiment.root)
+        self._inventory: Inventory | None = None
+
+    def inputs(self, period: Period) -> Any:
+        through = [job.behaviour() for job in self.superres.values()]
+        stand_ins = coarse_series(self.experiment, period).digest() if through else None
+        return [self.files.token, self._addresses, through, stand_ins]
+
+    @cached_property
+    def _forecasts(self) -> ForecastFiles:
+        return ForecastFiles([*self.files.paths, *self._addresses], self.recogniser)
+
+    def starts(self, candidates: np.ndarray) -> np.ndarray:
+        return np.intersect1d(candidates, self._forecasts.starts)
+
+    @cached_property
+    def _survey(self) -> tuple[Grid, list[Channel]]:
+        """The grid to read it on, and our channels that it has, going by a few of its starts."""
+        experiment, everything = self.experiment, self._forecasts.starts
+        if not len(starts := self.starts(self.period.times(START_EVERY_HOURS))):
+            span = (
+                f"They run from {format_time(everything[0])} to {format_time(everything[-1])}"
+                if len(everything)
+                else ""
+            )
+            causes = ". ".join(filter(None, [span, *self._forecasts.objections()[:3]]))
+            raise BaguanError(
+                f"`{self.key}` has no forecast from 00 or 12 UTC in {self.period}. {causes}".strip(". ") + "."
+            )
+        grid, found, causes = None, set[Channel](), ""
+        for part in np.array_split(starts, min(len(starts), _STARTS_SURVEYED)):
+            files = self._forecasts.of(start := int(part[0]))
+            inventory = Inventory(files, grid := grid or self._grid_for(files))
+            for channel in experiment.channels:
+                if any(inventory.derive(channel, time) for time in inventory.times(channel) if time > start):
+                    found.add(channel)
+            causes = inventory.explain(experiment.channels[0], [], 6)
+        if grid is None or not found:
+            raise BaguanError(f"`{self.key}` forecasts none of `variables` beyond its start. It has {causes}.")
+        return grid, [channel for channel in experiment.channels if channel in found]
+
+    def _grid_for(self, files: Sequence[RawFile]) -> Grid:
+        experiment, ours = self.experiment, self.experiment.grid
+        if self.settings.upscale == "superres":
+            if experiment.coarse is None or not self.superres:
+                raise BaguanError(f"`{self.key}.upscale: superres` needs super-resolution models. Use bicubic.")
+            return experiment.coarse.archive.grid
+        try:
+            grids = [geometry.own_grid for file in files for geometry in file.scan.geometries]
+        except UnusableGrid as error:
+            raise BaguanError(f"`{self.key}` {error}.") from None
+        own = max(grids, key=lambda grid: grid.lat_step, default=ours)
+        if own.lat_step <= 1.01 * ours.lat_step and own.lon_step <= 1.01 * ours.lon_step:
+            return ours
+        if not own.covers(ours, margin=1):
+            raise BaguanError(f"`{self.key}` ({own}) does not cover our grid ({ours}). Give forecasts that do.")
+        return own
+
+    def channels(self, period: Period) -> Sequence[Channel]:
+        return self._survey[1]
+
+    def stand_ins(self) -> list[Channel]:
+        """Inputs of super-resolution that it lacks, for which the coarse analysis of the start is taken."""
+        return [channel for channel in self.superres if channel not in self._survey[1]]
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        models = LoadedModels(self.experiment.runtime)
+        self.files.remember()
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor | None]:
+            # The files give one start at a time. Several are asked for at once only where states are small.
+            lazy = (self._states(start, leads, models) for start in starts.tolist())
+            for states in zip(*(list(one) if len(starts) > 1 else one for one in lazy), strict=True):
+                if (any_one := next((state for state in states if state is not None), None)) is None:
+                    yield None
+                else:
+                    whole = [np.full_like(any_one, np.nan) if state is None else state for state in states]
+                    yield torch.from_numpy(np.stack(whole) if len(whole) > 1 else any_one[None])
+
+        return predict
+
+    def _states(self, start: int, leads: list[int], models: LoadedModels) -> Iterator[np.ndarray | None]:
+        grid, channels = self._survey
+        inventory = self._inventory = Inventory(self._forecasts.of(start), grid, self._inventory)
+        for lead in leads:
+            stop_point()
+            try:
+                derived = {c: terms for c in channels if (terms := inventory.derive(c, start + lead))}
+                fields = {
+                    c: field
+                    for c, terms in derived.items()
+                    for field in inventory.read(c, {start + lead: terms}).values()
+                }
+            except aiohttp.ClientError as error:
+                raise BaguanError(
+                    f"`{self.key}` stopped answering ({error}). The same command continues."
+                ) from None
+            yield self._on_our_grid(fields, start, lead, models) if fields else None
+
+    def _on_our_grid(
+        self, fields: dict[Channel, np.ndarray], start: int, lead: int, models: LoadedModels
+    ) -> np.ndarray:
+        experiment, (grid, channels) = self.experiment, self._survey
+        fields = {
+            channel: fill_missing(np.array(field)[None], grid.periodic)[0] for channel, field in fields.items()
+        }
+        state = np.full((len(channels), *experiment.grid.shape), np.nan, np.float32)
+        coarse = self._coarse_state(fields, start) if self.superres else None
+        for channel, field in fields.items():
+            if coarse is not None:
+                job = self.superres[channel]
+                state[channels.index(channel)] = super_resolve(job, models[job], coarse, np.array([start + lead]))[
+                    0
+                ]
+            elif not self.superres:
+                fine = field if grid == experiment.grid else interpolate(field, grid, experiment.grid)
+                state[channels.index(channel)] = fine.clip(*channel.variable.limits)
+        return state
+
+    @cached_property
+    def _coarse_analyses(self) -> Series:
+        return coarse_series(self.experiment, self.period)
+
+    def _coarse_state(self, fields: dict[Channel, np.ndarray], start: int) -> np.ndarray | None:
+        """(1, channels, rows, cols), or None if an input cannot be had."""
+        analyses, channels = self._coarse_analyses, self.experiment.channels
+        if len(fields) < len(channels) and not analyses.has([start])[0]:
+            return None
+        inputs = [
+            fields[c] if c in fields else analyses.read([start], slice(i, i + 1))[0, 0]
+            for i, c in enumerate(channels)
+        ]
+        return np.stack(inputs)[None]

@@ -1,0 +1,81 @@
+"""What is measured of every model, and the jobs that must come before any is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from baguan.storage.periods import Period
+from baguan.storage.variables import Channel
+from baguan.tasks.experiment import Experiment
+from baguan.tasks.observations.stage import BestTracksJob, StationsJob
+from baguan.tasks.verify.cases import Measure
+from baguan.tasks.verify.cyclones import BestTracks, Cyclones
+from baguan.tasks.verify.extremes import Extremes, PercentilesJob
+from baguan.tasks.verify.metrics import errors
+from baguan.tasks.verify.physics import physics
+from baguan.tasks.verify.regions import Regions
+from baguan.tasks.verify.settings import EvaluateSettings, Extreme
+from baguan.tasks.verify.spectra import spectra
+from baguan.tasks.verify.stations import Stations
+
+
+@dataclass(frozen=True)
+class Verification:
+    experiment: Experiment
+    settings: EvaluateSettings
+    stations: StationsJob | None
+    best_tracks: BestTracksJob | None
+
+    @property
+    def period(self) -> Period:
+        return getattr(self.experiment.periods, self.settings.period)
+
+    @cached_property
+    def regions(self) -> Regions:
+        return Regions(self.experiment.grid, self.settings.regions)
+
+    @cached_property
+    def _channels(self) -> dict[str, Channel]:
+        return {channel.name: channel for channel in self.experiment.channels}
+
+    @cached_property
+    def pictured(self) -> list[str]:
+        return [name for name in self.settings.pictured if name in self._channels] or list(self._channels)[:1]
+
+    @cached_property
+    def extremes(self) -> dict[str, Extreme]:
+        return {name: event for name, event in self.settings.extremes.items() if event.variable in self._channels}
+
+    @cached_property
+    def percentiles(self) -> dict[str, PercentilesJob]:
+        wanted: dict[str, list[float]] = {}
+        for event in self.extremes.values():
+            if event.percentile:
+                wanted.setdefault(event.variable, []).append(event.percentile)
+        return {name: PercentilesJob(self.experiment, self._channels[name], own) for name, own in wanted.items()}
+
+    def inputs(self, leads: Sequence[int], tracked: bool) -> dict[str, Any]:
+        """What decides `measures`."""
+        settings = self.settings.model_dump(mode="json")
+        common: dict[str, Any] = {"regions": list(settings["regions"].items()), "pictured": self.pictured}
+        common["stations"] = self.stations and self.stations.output.digest()
+        if leads == [0]:
+            return common | {"levels": settings["physics_levels"]}
+        return common | {
+            "extremes": {name: settings["extremes"][name] for name in self.extremes},
+            "percentiles": [job.output.digest() for job in self.percentiles.values()],
+            "best tracks": self.best_tracks.output.digest() if self.best_tracks and tracked else None,
+        }
+
+    def measures(self, leads: Sequence[int], tracked: bool) -> list[Measure]:
+        """Of forecasts, or at the one lead 0 of analyses that were brought to the fine grid."""
+        grid = self.experiment.grid
+        measures: list[Measure] = [partial(errors, self.regions), partial(spectra, grid, self.pictured)]
+        if self.stations:
+            measures.append(Stations(self.stations))
+        if leads == [0]:
+            return [*measures, partial(physics, grid, self.settings.physics_levels)]
+        if self.best_tracks and tracked:
+            measures.append(Cyclones(BestTracks(self.best_tracks.fixes(), grid)))
+        return [*measures, Extremes(self.extremes, self.percentiles, self.regions)]
