@@ -13,9 +13,8 @@ import time
 
 import pandas as pd
 
-from baguan.tasks.report.numbers import rounded
-
-LEADS = (6, 24, 72)
+LEADS = (6, 24, 48, 72)
+CONTESTS = [("superres", "bicubic", 0), ("forecaster", "persistence", 6), ("forecaster", "persistence", 24)]
 
 
 def main() -> None:
@@ -33,18 +32,17 @@ def main() -> None:
 
     plan = json.loads(subprocess.check_output([*baguan, "plan", "--json", *arguments]))
     scores = pd.read_csv(plan["outputs"]["scores"]).query("metric == 'rmse' and region == 'all'")
-    rmse = scores.set_index(["variable", "model", "lead_hours"]).value
-    print(f"\n{minutes:.1f} minutes\n\n| Variable | Forecaster | Persistence | Super-resolved | Bicubic |")
-    print("|---|---|---|---|---|")
-    beaten = []
-    for name in scores.variable.unique():
-        own = rmse[name]
-        curves = [
-            " / ".join(rounded(own[model, lead]) for lead in LEADS) for model in ("forecaster", "persistence")
-        ]
-        print(f"| {name} | {' | '.join(curves)} | {rounded(own['superres', 0])} | {rounded(own['bicubic', 0])} |")
-        contests = [("superres", "bicubic", 0), ("forecaster", "persistence", 6), ("forecaster", "persistence", 24)]
-        beaten += [f"{name} by {base} at {h} h" for model, base, h in contests if own[model, h] >= own[base, h]]
+    rmse = scores.set_index(["variable", "model", "lead_hours"]).value.sort_index()
+    print(f"\n{minutes:.1f} minutes\n\n| Variable | Model | RMSE at 0, or at {LEADS} h |\n|---|---|---|")
+    for (name, model), own in rmse.groupby(["variable", "model"]):
+        shown = [lead for lead in own[name, model].index if lead in (0, *LEADS) or model.startswith("subseasonal")]
+        print(f"| {name} | {model} | {' / '.join(f'{own[name, model, lead]:.4g}' for lead in shown)} |")
+    beaten = [
+        f"{name} by {base} at {lead} h"
+        for name in scores.variable.unique()
+        for model, base, lead in CONTESTS
+        if rmse.get((name, model, lead), -1) >= rmse.get((name, base, lead), 0)
+    ]
     if beaten:
         sys.exit(f"Beaten: {', '.join(beaten)}")
 

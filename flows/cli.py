@@ -113,15 +113,19 @@ def forecast(
     init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`.")],
     out: Annotated[Path, typer.Option(help="A .nc file or a .zarr folder.")],
     lead: Annotated[str, typer.Option(help="How far ahead, such as 72h or 3d.")] = "72h",
+    members: Annotated[
+        bool, typer.Option("--members", help="Write an ensemble's members, not their mean.")
+    ] = False,
+    downstream: Annotated[str | None, typer.Option(help="Use the `regional` or the `subseasonal` model.")] = None,
     changes: Changes = None,
 ) -> None:
-    """Forecast from the fine analysis at one time, with the config's finished model."""
+    """Forecast from the analysis at one time, with the config's finished model."""
     from baguan.flows.forecast import make_forecast
     from baguan.flows.terminal import Terminal
 
     pipeline, terminal = _pipeline(config, changes), Terminal()
     with terminal.working_on("forecast"):
-        make_forecast(pipeline, init, lead, out, terminal)
+        make_forecast(pipeline, init, lead, out, terminal, members, downstream)
     print(out.resolve())
 
 

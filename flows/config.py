@@ -23,7 +23,7 @@ from baguan.storage.zarr_layout import ORIGIN
 from baguan.tasks.ingest.settings import AnySourceSettings, as_list
 from baguan.tasks.settings import Runtime, Settings
 from baguan.tasks.superres.settings import SuperresSettings, SynthesisSettings
-from baguan.tasks.training.settings import ForecasterSettings
+from baguan.tasks.training.settings import BaguanSettings, ForecasterSettings
 from baguan.tasks.verify.settings import EvaluateSettings
 
 _LATEST = Period.parse(["2199"]).spans[0][1]
@@ -146,6 +146,8 @@ class Config(Settings):
     _file: str = PrivateAttr("")
 
     name: str = Field(description="By default the file's name, without its suffix.")
+    recipe: Literal["baguanhr", "baguan"] = Field("baguanhr", description="`baguan` forecasts on the coarse grid.")
+    start_from: str | None = Field(None, description="A finished model to fine-tune, in place of pre-training.")
     root: str = Field(description="The folder or s3:// URL under which everything is kept.")
     scratch: str | None = Field(None, description="A local folder for raw downloads; by default under the root.")
     variables: Names = Field(min_length=1, description="A bare z, t, u, v or q means every entry of `levels`.")
@@ -162,6 +164,7 @@ class Config(Settings):
     superres: SuperresSection
     synthesis: SynthesisSettings
     forecaster: ForecasterSettings
+    baguan: BaguanSettings
     evaluate: EvaluateSettings
     refresh: RefreshSettings = RefreshSettings()
     runtime: Runtime
@@ -170,6 +173,16 @@ class Config(Settings):
     def file(self) -> str:
         """The absolute path that it was loaded from, or the name of its preset."""
         return self._file
+
+    @property
+    def forecast_role(self) -> str:
+        """The source on whose grid the forecaster works."""
+        return "coarse" if self.recipe == "baguan" else "fine"
+
+    @property
+    def leads(self) -> list[int]:
+        """Of the forecaster's models, in hours and ascending."""
+        return list(self.baguan.leads) if self.recipe == "baguan" else [6]
 
     def serialised(self) -> str:
         """For workers and ranks, which must not read a file that may have been edited since."""

@@ -80,7 +80,9 @@ def _stage_flow(stage: Stage) -> Flow[..., Any]:
     )
 
 
-ingest, statistics, superres, synthesis, pretrain, finetune, rollout, evaluate, report = map(_stage_flow, Stage)
+ingest, statistics, superres, synthesis, pretrain, finetune, rollout, downstream, evaluate, report = map(
+    _stage_flow, Stage
+)
 
 
 @flow(name="baguan-refresh", flow_run_name=_run_name, persist_result=False)

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 
 from baguan.flows.pipeline import Pipeline
+from baguan.tasks.forecast.ensemble import routes_to
 from baguan.tasks.forecast.model_files import build_forecaster
 from baguan.tasks.jobs import Job
 from baguan.tasks.stages import Stage
 from baguan.tasks.superres.coarse import aligned_axes
 from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.training.baguan_stages import IteratedJob
+from baguan.tasks.training.stage import ForecasterJob, ReplayJob
+from baguan.tasks.verify.predictors import Trained
 
 # The share of their size that fields keep in an archive: ERA5's 0.4 to 0.65, rounded ones less, exact ones more.
 _COMPRESSION = {"real": 0.55, "grib": 0.45, "exact": 0.65}
@@ -22,6 +26,8 @@ _CLIMATOLOGY_FIELDS = 28
 _FLOPS_A_SECOND = 76e12
 # For each token, channel and block, what autograd keeps of a Swin block in float32.
 _ACTIVATION_BYTES = 88
+# Of one start, lead, channel and region, with a share for extremes and spectra.
+_RECORD_BYTES = 48
 _PROCESS_BYTES = 1e9
 
 
@@ -140,35 +146,51 @@ class Estimates:
         reachable = not self.pipeline.obstacle(Stage.EVALUATE)
         return [job for job in self.pipeline.scorecard.scored if job.subject in names] if reachable else []
 
-    def _forecasters(self) -> None:
-        pipeline, settings = self.pipeline, self.config.forecaster
-        statics, shape = len(self.config.static_channels()), settings.network
+    def _network(self, job: ForecasterJob) -> _Network:
+        experiment, sizes, decoder = job.experiment, job.architecture.network, job.architecture.decoder
         with torch.device("meta"):
-            model = build_forecaster(shape, pipeline.channels, statics, pipeline.experiment.grid).network
+            model = build_forecaster(
+                job.architecture, experiment.channels, len(experiment.statics), experiment.grid
+            ).network
         tokens, parameters = math.prod(model.shape.tokens), sum(p.numel() for p in model.parameters())
-        window = min(tokens, math.prod(shape.window))
-        network = _Network(
+        window = tokens if decoder else min(tokens, math.prod(sizes.window))
+        attended = sizes.depth * sizes.width + (2 * decoder.depth * decoder.width if decoder else 0)
+        return _Network(
             parameters,
-            tokens * (2 * (parameters - model.positions.numel()) + 4 * shape.depth * window * shape.width),
-            self._activations(tokens, shape.width, shape.depth) + 6 * self.state_bytes,
+            tokens * (2 * (parameters - model.positions.numel()) + 4 * window * attended),
+            self._activations(tokens, sizes.width, round(attended / sizes.width)) + 6 * self.state_bytes,
         )
-        constants = self.points * (len(pipeline.channels) + 4 * statics)
-        for stage, job in pipeline.forecasters.items():
-            batch, at_once = job.optimisation.batch, self.runtime.micro_batch
+
+    def _forecasters(self) -> None:
+        pipeline, runtime = self.pipeline, self.runtime
+        constants = self.points * (len(pipeline.channels) + 4 * len(pipeline.experiment.statics))
+        ranks = runtime.nodes * (max(1, torch.cuda.device_count()) if runtime.ranks == "auto" else runtime.ranks)
+        networks = {(job.architecture, job.experiment.grid): job for job in pipeline.recipe.jobs}
+        sized = {key: self._network(job) for key, job in networks.items()}
+        for job in pipeline.recipe.jobs:
+            batch, at_once, steps = job.optimisation.batch, runtime.micro_batch, job.optimisation.steps
             data = self._held("train", "validation", *(["synthetic"] if job.synthesis else []))
             data += 2 * min(at_once or batch, batch) * self.state_bytes
-            ranks = self.runtime.nodes * (
-                max(1, torch.cuda.device_count()) if self.runtime.ranks == "auto" else self.runtime.ranks
+            if isinstance(job, ReplayJob):
+                data += max(1, batch // ranks) * job.settings.rollout.buffer * self.state_bytes
+            network = sized[job.architecture, job.experiment.grid]
+            self.costs[job] = network.training(steps, batch, at_once, constants, data)
+            self.costs[job].flops *= (2 + job.iterations) / 2 if isinstance(job, IteratedJob) else 1
+        if runtime.ssd:
+            own_share = self._times("train", "synthetic") * self.state_bytes / runtime.nodes
+            self.ssd = min(runtime.ssd.gb * 1e9, own_share)
+        host, final = self._held(self.config.evaluate.period) + 6 * self.state_bytes, pipeline.recipe.final
+        for scored in [] if pipeline.obstacle(Stage.EVALUATE) else pipeline.scorecard.scored:
+            records = self._starts() * len(scored.recorded) * len(pipeline.channels) * _RECORD_BYTES
+            self.costs.setdefault(scored, Cost(host_memory=host)).kept = records * len(
+                scored.verification.regions.names
             )
-            data += max(1, batch // ranks) * settings.rollout.buffer * self.state_bytes * (stage == Stage.ROLLOUT)
-            self.costs[job] = network.training(job.optimisation.steps, batch, at_once, constants, data)
-        if self.runtime.ssd:
-            own_share = self._times("train", "synthetic") * self.state_bytes / self.runtime.nodes
-            self.ssd = min(self.runtime.ssd.gb * 1e9, own_share)
-        leads = self.config.evaluate.max_lead_hours // 6
-        host = self._held(self.config.evaluate.period) + 6 * self.state_bytes
-        for scored in self._scored("pretrain", "finetune", "forecaster"):
-            self.costs[scored] = Cost(host_memory=host, flops=network.flops * leads * self._starts())
+            if isinstance(model := scored.predictor, Trained):
+                routes = routes_to(scored.leads[-1], list(model.jobs), model.pruning)
+                steps = sum(map(len, routes.values())) - 1
+                self.costs[scored].flops = (
+                    sized[final.architecture, final.experiment.grid].flops * steps * self._starts()
+                )
 
     def summary(self, unfinished: list[Job]) -> dict[str, Any]:
         """What is kept counts every job; the rest, only these."""

@@ -19,6 +19,8 @@ from baguan.tasks.superres.settings import SuperresSettings
 
 _PRESETS = Path(str(resources.files("baguan.deployments") / "presets"))
 _BASE = "small"
+# Under this key a preset has the values that it changes for the Baguan recipe.
+_FOR_BAGUAN = "for_baguan"
 _ROLES = ("coarse", "fine")
 
 
@@ -79,11 +81,14 @@ def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             else section
         )
 
-    settings = settings | {key: absolute(settings[key]) for key in ("root", "scratch") if key in settings}
+    settings = settings | {
+        key: absolute(settings[key]) for key in ("root", "scratch", "start_from") if key in settings
+    }
     return {key: walked(value) if key in (*_ROLES, "evaluate") else value for key, value in settings.items()}
 
 
-def _read(path: Path, descendants: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _layers(path: Path, descendants: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """The settings of the files that it extends, and then its own."""
     if path in descendants:
         raise BaguanError(f"{path} extends itself.")
     settings = _parse(path.read_bytes(), str(path))
@@ -91,8 +96,8 @@ def _read(path: Path, descendants: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise BaguanError(f"{path} must hold keys and values, such as `root: work`.")
     is_preset = path.parent == _PRESETS
     parent = settings.pop("extends", None) or (None if is_preset and path.stem == _BASE else _BASE)
-    inherited = _read(_locate(str(parent), path.parent), (*descendants, path)) if parent else {}
-    return merged(inherited, _normalised(settings, Path.cwd() if is_preset else path.parent))
+    inherited = _layers(_locate(str(parent), path.parent), (*descendants, path)) if parent else []
+    return [*inherited, _normalised(settings, Path.cwd() if is_preset else path.parent)]
 
 
 def _change(assignment: str) -> dict[str, Any]:
@@ -101,7 +106,11 @@ def _change(assignment: str) -> dict[str, Any]:
         raise BaguanError(f"`--set {assignment}` must have the form KEY=VALUE, such as superres.steps=100.")
     key = key.strip().lower()
     # A path or a cron expression is taken as it is, whatever YAML would make of its characters.
-    literal = key in ("root", "scratch", "name") or (key == "refresh.schedule" and text.startswith("*"))
+    literal = (
+        key in ("root", "scratch", "name")
+        or (key == "start_from" and text not in ("", "null"))
+        or (key == "refresh.schedule" and text.startswith("*"))
+    )
     change: Any = text if literal else _parse(text, f"`--set {assignment}`")
     for part in reversed(key.split(".")):
         change = {part: change}
@@ -111,9 +120,12 @@ def _change(assignment: str) -> dict[str, Any]:
 def load_config(name: str, assignments: Sequence[str] = ()) -> Config:
     """Relative paths start at the file that holds them; in presets and `--set`, at the current folder."""
     path = _locate(name, Path.cwd())
-    settings = {"name": path.stem} | _read(path)
-    for assignment in assignments:
-        settings = merged(settings, _change(assignment))
+    layers, settings = [*_layers(path), *map(_change, assignments)], dict[str, Any](name=path.stem)
+    recipe = str(next((layer["recipe"] for layer in reversed(layers) if "recipe" in layer), "baguanhr")).lower()
+    for layer in layers:
+        own = layer.pop(_FOR_BAGUAN, {})
+        settings = merged(merged(settings, layer), own if recipe == "baguan" and isinstance(own, dict) else {})
+    settings["recipe"] = recipe
     settings["name"] = str(settings["name"])
     for role in _ROLES:
         if isinstance(source := settings.get(role), dict) and source.get("source") == "files":
@@ -137,6 +149,8 @@ def _check(config: Config, name: str) -> None:
     if not any(config.periods.model_dump().values()):
         raise BaguanError(f"{name} has no period. Add `periods: {{train: 2020/2022}}`.")
     _check_evaluation(config)
+    if config.recipe == "baguan":
+        _check_baguan(config)
     for key in config.superres.overrides:
         matching = [channel for channel in channels if key in (channel.name, channel.variable.name)]
         if not matching:
@@ -148,6 +162,23 @@ def _check(config: Config, name: str) -> None:
             raise _explained(error, SuperresSettings, name, f"superres.overrides.{key}.") from None
         if config.superres.trunk_steps and network != config.superres.network:
             raise BaguanError(f"`superres.overrides.{key}` cannot change `network`, which is the shared trunk's.")
+
+
+def _check_baguan(config: Config) -> None:
+    settings = config.baguan
+    if not config.coarse:
+        raise BaguanError("`recipe: baguan` trains on the `coarse` source. Add one, or rename `fine` to `coarse`.")
+    if config.leads[0] < config.step_hours:
+        raise BaguanError(
+            "A 1-hour model needs hourly archives. Set `step_hours: 1`, or drop 1 from `baguan.leads`."
+        )
+    if config.evaluate.max_lead_hours < config.leads[0]:
+        raise BaguanError(f"No model reaches `evaluate.max_lead_hours`. Raise it to {config.leads[0]}.")
+    if "regional" in settings.downstream and not config.fine:
+        raise BaguanError("The regional model needs a `fine` source. Add one, or drop it from `baguan.downstream`.")
+    for name in settings.downstream:
+        if getattr(settings, name).batch % config.forecaster.partitions:
+            raise BaguanError(f"`baguan.{name}.batch` must be a multiple of `forecaster.partitions`.")
 
 
 def _check_evaluation(config: Config) -> None:

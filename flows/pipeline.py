@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 import platformdirs
 import psutil
 
+from baguan.flows import recipes
 from baguan.flows.config import Config
+from baguan.flows.evaluation import scorecard_of, verification_of
 from baguan.flows.ranks import ranks_a_node, train_on_ranks
 from baguan.flows.reasons import settings_of
+from baguan.flows.recipes import Recipe
 from baguan.flows.secrets import load_secret
 from baguan.storage.errors import BaguanError, NotReady
 from baguan.storage.fingerprint import fingerprint
@@ -30,29 +34,20 @@ from baguan.tasks.ingest.refresh import Refresh
 from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.ingest.sources import open_source
 from baguan.tasks.ingest.stage import Ingest, wanted_fields
-from baguan.tasks.ingest.user_files import UserFiles
 from baguan.tasks.jobs import Job, OutputJob
-from baguan.tasks.observations.stage import BestTracksJob, ObservationJob, StationsJob
+from baguan.tasks.observations.stage import ObservationJob
 from baguan.tasks.report.stage import REPORT, ReportJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage, stages_until
+from baguan.tasks.statistics.fortnights import require_weeks
 from baguan.tasks.statistics.stage import Statistics, StatisticsJob
 from baguan.tasks.superres.coarse import aligned_axes
 from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import Synthesis, SynthesisJob
-from baguan.tasks.training.stage import ForecasterJob
+from baguan.tasks.training.lineage import Ancestor, place_of
+from baguan.tasks.training.stage import ForecasterJob, Groundwork
 from baguan.tasks.verify.baselines import OutsideForecast
-from baguan.tasks.verify.cyclones import AnalysisTracksJob
-from baguan.tasks.verify.predictors import (
-    Bicubic,
-    Climatology,
-    Persistence,
-    Predictor,
-    SuperResolved,
-    Trained,
-)
 from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
-from baguan.tasks.verify.stage import ScoreJob
 from baguan.tasks.verify.verification import Verification
 
 _GARBAGE_BYTES = 50e6
@@ -100,17 +95,25 @@ class Pipeline:
     def needed_periods(self) -> dict[str, Period]:
         """Of each source that the configuration has and needs."""
         periods, config = self.periods, self.config
-        shared = periods.superres | periods.validation | periods.test
-        needs = {"coarse": shared | periods.synthetic, "fine": shared | periods.train}
-        if not (config.coarse and config.fine):
-            needs = {"coarse": needs["coarse"] | periods.train, "fine": needs["fine"] or periods.synthetic}
+        held_out = periods.validation | periods.test
+        if config.recipe == "baguan":
+            needs = {"coarse": periods.train | held_out}
+            if "regional" in config.baguan.downstream:
+                needs = {"coarse": needs["coarse"] | periods.superres, "fine": periods.superres | held_out}
+        else:
+            needs = {
+                "coarse": periods.superres | held_out | periods.synthetic,
+                "fine": periods.superres | held_out | periods.train,
+            }
+            if not (config.coarse and config.fine):
+                needs = {"coarse": needs["coarse"] | periods.train, "fine": needs["fine"] or periods.synthetic}
         return {role: period for role, period in needs.items() if period and getattr(config, role)}
 
     @cached_property
     def ingests(self) -> dict[str, Ingest]:
         config, ingests = self.config, {}
         for role, period in self.needed_periods.items():
-            statics = config.static_channels() if role == "fine" or not config.fine else ()
+            statics = config.static_channels() if role in ("fine", config.forecast_role) or not config.fine else ()
             ingests[role] = self.ingest_of(
                 role, period, [*self.channels, *statics], getattr(config, role).allow_gaps
             )
@@ -130,6 +133,8 @@ class Pipeline:
     def in_use(self) -> Claim:
         """While this is held, a refresh replaces none of the times that the run reads, and nothing is cleaned."""
         self.uses.introduce(self._identity)
+        if self.config.start_from:
+            self.uses.record(place_of(self.config.start_from), {})
         periods = {self.ingests[role].archive.folder.name: period for role, period in self.needed_periods.items()}
         return reading(self.root, self._identity, periods)
 
@@ -153,8 +158,8 @@ class Pipeline:
         """Why the configuration cannot reach a stage."""
         if stage == Stage.INGEST:
             return None
-        if not self.config.fine:
-            return "a `fine` source"
+        if not getattr(self.config, self.config.forecast_role):
+            return f"a `{self.config.forecast_role}` source"
         needed = ["train"] if stage == Stage.STATISTICS else ["train", "validation"]
         if stage in (Stage.EVALUATE, Stage.REPORT):
             needed.append(self.config.evaluate.period)
@@ -178,12 +183,32 @@ class Pipeline:
             choose_device(self.config.runtime)
             if coarse := self.experiment.coarse:
                 aligned_axes(coarse.archive.grid, self.experiment.grid, self.config.superres.tile)
-        for stage in set(stages) & {Stage.PRETRAIN, Stage.FINETUNE, Stage.ROLLOUT}:
-            self._ranks(self.forecasters[stage])
+        if Stage.STATISTICS in stages:
+            self._check_training(stages, reporter)
         if Stage.EVALUATE in stages:
             self._check_evaluation(reporter)
 
+    def _check_training(self, stages: list[Stage], reporter: Reporter) -> None:
+        for job in self.recipe.jobs:
+            if job.stage in stages:
+                self._ranks(job)
+        if self.config.recipe == "baguan" and self.periods.synthetic:
+            reporter.warn("The Baguan recipe learns from `periods.train` only; `periods.synthetic` is not used.")
+        if self.recipe.regional and not self.experiment.grid.covers(
+            fine := self.ingests["fine"].archive.grid, margin=1
+        ):
+            raise BaguanError(f"The coarse grid ({self.experiment.grid}) does not cover the fine one ({fine}).")
+        for name in ("train", "validation", self.config.evaluate.period) if self.recipe.subseasonal else ():
+            require_weeks(name, getattr(self.periods, name))
+        if self.ancestor:
+            known = [channel.name for channel in self.ancestor.about.channels]
+            jobs: list[StatisticsJob | SuperresJob] = [*self.statistics.jobs, *self.superres]
+            if anew := [job.name for job in jobs if job.channel.name in known and not job.adopted]:
+                reporter.warn(f"Made anew, since the model of `start_from` has none at hand: {', '.join(anew)}.")
+
     def _check_evaluation(self, reporter: Reporter) -> None:
+        if self.ancestor:
+            self.ancestor.require_unseen(self.config.evaluate.period, self.verification.period)
         _ = self.verification.regions
         for job in self.scorecard.scored:
             if isinstance(baseline := job.predictor, OutsideForecast) and job.state() != "done":
@@ -201,50 +226,71 @@ class Pipeline:
             channels=self.channels,
             statics=config.static_channels(),
             periods=self.periods,
-            fine=self.ingests["fine"],
-            coarse=self.ingests.get("coarse"),
+            fine=self.ingests[config.forecast_role],
+            coarse=self.ingests.get("coarse") if config.recipe == "baguanhr" else None,
             seed=config.seed,
             runtime=config.runtime,
         )
 
     @cached_property
-    def statistics(self) -> Statistics:
-        return Statistics(self.experiment, [StatisticsJob(self.experiment, channel) for channel in self.channels])
+    def ancestor(self) -> Ancestor | None:
+        if not self.config.start_from:
+            return None
+        ancestor = Ancestor.at(self.config.start_from)
+        ancestor.require_fit(self.config.recipe, self.experiment)
+        return ancestor
 
     @cached_property
-    def trunk(self) -> TrunkJob | None:
-        shared = self.experiment.coarse and self.config.superres.trunk_steps
-        return TrunkJob(self.statistics, self.config.superres.of_trunk()) if shared else None
+    def statistics(self) -> Statistics:
+        jobs = [StatisticsJob(self.experiment, channel) for channel in self.channels]
+        for job in jobs:
+            if self.ancestor and (kept := self.ancestor.made_with(job.name)):
+                job.adopt(*kept)
+        return Statistics(self.experiment, jobs)
+
+    @cached_property
+    def _regional_statistics(self) -> Statistics | None:
+        """The regional model learns from the dates that both sources have."""
+        if self.config.recipe != "baguan" or "regional" not in self.config.baguan.downstream:
+            return None
+        fine = replace(
+            self.experiment, fine=self.ingests["fine"], periods=replace(self.periods, train=self.periods.superres)
+        )
+        return Statistics(fine, [StatisticsJob(fine, channel, "regional_") for channel in self.channels])
 
     @cached_property
     def superres(self) -> list[SuperresJob]:
-        channels = self.channels if self.experiment.coarse else ()
-        return [
-            SuperresJob(self.statistics, i, self.config.superres.of(c), self.trunk) for i, c in enumerate(channels)
-        ]
+        settings, jobs = self.config.superres, []
+        trunk = TrunkJob(self.statistics, settings.of_trunk()) if settings.trunk_steps else None
+        for index, channel in enumerate(self.channels if self.experiment.coarse else ()):
+            job = SuperresJob(self.statistics, index, settings.of(channel), trunk)
+            kept = self.ancestor.made_with(job.name) if self.ancestor else None
+            jobs.append((SuperresJob.finished_before(self.statistics, *kept) if kept else None) or job)
+        return jobs
+
+    @property
+    def trunk(self) -> TrunkJob | None:
+        return next((job.trunk for job in self.superres if job.trunk), None)
 
     @cached_property
     def synthesis(self) -> Synthesis | None:
-        return Synthesis(self.experiment, self.superres, self.config.synthesis) if self.periods.synthetic else None
+        wanted = self.periods.synthetic and self.experiment.coarse
+        return Synthesis(self.experiment, self.superres, self.config.synthesis) if wanted else None
 
     @cached_property
-    def forecasters(self) -> dict[Stage, ForecasterJob]:
-        settings, statistics = self.config.forecaster, self.statistics
-        pretrain = ForecasterJob(Stage.PRETRAIN, settings, statistics)
-        finetune = ForecasterJob(Stage.FINETUNE, settings, statistics, pretrain, self.synthesis)
-        rollout = ForecasterJob(Stage.ROLLOUT, settings, statistics, finetune, self.synthesis)
-        return {job.stage: job for job in (pretrain, finetune, rollout)}
+    def recipe(self) -> Recipe:
+        groundwork = Groundwork(self.config.forecaster, self.statistics, self.superres, self.ancestor)
+        if self.config.recipe == "baguan":
+            return recipes.baguan(self.config, groundwork, self._regional_statistics)
+        return recipes.baguan_hr(self.config, groundwork, self.synthesis)
+
+    @property
+    def forecasters(self) -> dict[str, ForecasterJob]:
+        return {job.name: job for job in self.recipe.jobs}
 
     @cached_property
     def verification(self) -> Verification:
-        settings, owner, grid = self.config.evaluate, self.config.name, self.experiment.grid
-        period: Period = getattr(self.periods, settings.period)
-        reports = settings.stations
-        stations = StationsJob(reports, owner, self.root, self.scratch, grid, period) if reports else None
-        files = UserFiles(settings.cyclones, "evaluate.cyclones", owner, self.root)
-        followed = settings.cyclones and any(channel.name == "msl" for channel in self.channels)
-        tracks = BestTracksJob("cyclones", files, grid, period) if followed else None
-        return Verification(self.experiment, settings, stations, tracks)
+        return verification_of(self.config, self.experiment, self.scratch)
 
     @property
     def observations(self) -> list[ObservationJob]:
@@ -255,32 +301,12 @@ class Pipeline:
 
     @cached_property
     def scorecard(self) -> ScorecardJob:
-        experiment, verification = self.experiment, self.verification
-        predictors: list[Predictor] = [
-            Persistence("persistence", experiment),
-            Climatology("climatology", experiment),
-        ]
-        if self.superres:
-            predictors += [Bicubic("bicubic", experiment), SuperResolved("superres", self.superres)]
-        for stage, job in self.forecasters.items():
-            final = stage == Stage.ROLLOUT
-            predictors.append(Trained("forecaster" if final else stage.value, job, tracked=final))
-        recogniser, period, tracks = (
-            Recogniser(self.config.catalogue()),
-            verification.period,
-            verification.best_tracks,
-        )
-        predictors += [
-            OutsideForecast(name, settings, experiment, period, self.superres, recogniser, self.config.name)
-            for name, settings in self.config.evaluate.baselines.items()
-        ]
-        analysis = AnalysisTracksJob(experiment, tracks) if tracks else None
-        scored = [ScoreJob(one, self.statistics, verification) for one in predictors]
-        return ScorecardJob(scored, ["forecaster", "superres"], analysis)
+        return scorecard_of(self.config, self.recipe, self.statistics, self.superres, self.verification)
 
     @cached_property
     def report(self) -> ReportJob:
-        shown = self.config.model_dump(mode="json", include={"seed", "superres", "synthesis", "forecaster"})
+        own = ("baguan",) if self.config.recipe == "baguan" else ("superres", "synthesis")
+        shown = self.config.model_dump(mode="json", include={"recipe", "seed", "forecaster", *own})
         shown["evaluate"] = self.config.evaluate.model_dump(
             mode="json", exclude={"baselines", "stations", "cyclones"}
         )
@@ -298,18 +324,25 @@ class Pipeline:
                 rest = [job for jobs in queues for job in jobs[1:]]
                 waves = [[*(jobs[0] for jobs in queues), *self.observations, *rest]]
             case Stage.STATISTICS:
-                waves = [self.statistics.jobs]
+                regional = self._regional_statistics
+                waves = [[*self.statistics.jobs, *(regional.jobs if regional else ())]]
             case Stage.SUPERRES:
                 waves = [[self.trunk], self.superres]
             case Stage.SYNTHESIS:
                 waves = [self.synthesis.jobs] if self.synthesis else []
             case Stage.EVALUATE:
                 card = self.scorecard
-                waves = [list(self.verification.percentiles.values()), [*card.scored, card.analysis], [card]]
+                scored = [job for one in (card, *card.others) for job in one.scored]
+                waves = [
+                    list(self.verification.percentiles.values()),
+                    [*scored, card.analysis],
+                    card.others,
+                    [card],
+                ]
             case Stage.REPORT:
                 waves = [[self.report]]
             case _:
-                waves = [[self.forecasters[stage]]]
+                waves = [[job for job in self.recipe.jobs if job.stage == stage]]
         return [jobs for wave in waves if (jobs := [job for job in wave if job])]
 
     def jobs(self, stage: Stage) -> list[Job]:
@@ -321,7 +354,7 @@ class Pipeline:
             "synthetic": (Stage.SYNTHESIS, lambda: self.synthesis and self.synthesis.archive.data.url),
             "forecaster": (
                 Stage.ROLLOUT,
-                lambda: self.forecasters[Stage.ROLLOUT].output.folder.locate(WEIGHTS),
+                lambda: self.recipe.final.output.folder.locate(WEIGHTS),
             ),
             "scores": (Stage.EVALUATE, lambda: self.scorecard.output.folder.locate(SCORES)),
             "report": (Stage.REPORT, lambda: self.report.output.folder.locate(REPORT)),

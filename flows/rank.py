@@ -49,11 +49,10 @@ def _train() -> None:
     from baguan.flows.pipeline import Pipeline
     from baguan.storage.errors import BaguanError
     from baguan.tasks.experiment import choose_device
-    from baguan.tasks.stages import Stage
     from baguan.tasks.training.team import Team
 
     config, place = Config.deserialised(os.environ["BAGUAN_RANK_CONFIG"]), os.environ["BAGUAN_RANK_PLACE"]
-    job = Pipeline(config, read_only=True).forecasters[Stage(place.partition("/")[0])]
+    job = Pipeline(config, read_only=True).forecasters[os.environ["BAGUAN_RANK_JOB"]]
     if job.place != place:
         raise BaguanError(f"The inputs of {job.name} changed as it started, or differ between the nodes.")
     if (device := choose_device(config.runtime)).type == "cuda":

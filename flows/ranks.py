@@ -73,7 +73,11 @@ class _Launch:
         host = socket.gethostname() if across_machines else "127.0.0.1"
         threads = max(1, usable_cores() // (ranks * (1 if across_machines else runtime.nodes)))
         environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
-        environment |= {"BAGUAN_RANK_CONFIG": config.serialised(), "BAGUAN_RANK_PLACE": job.place}
+        environment |= {
+            "BAGUAN_RANK_CONFIG": config.serialised(),
+            "BAGUAN_RANK_JOB": job.name,
+            "BAGUAN_RANK_PLACE": job.place,
+        }
         agent = [sys.executable, "-P", "-m", "baguan.flows.node", host, str(port), str(runtime.nodes), str(ranks)]
         if across_machines:
             commands = [

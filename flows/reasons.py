@@ -14,15 +14,23 @@ from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import SynthesisJob
 
 _MODEL = ("seed", "variables", "statics", "periods.validation")
-_FORECASTER = (*_MODEL, "periods.train", "forecaster.network", "forecaster.partitions", "forecaster.reuse_samples")
+_FORECASTER: tuple[str, ...] = (
+    *_MODEL,
+    "periods.train",
+    "forecaster.network",
+    "forecaster.partitions",
+    "forecaster.reuse_samples",
+)
+_FORECASTER += ("recipe", "start_from", "baguan.decoder", "baguan.pretraining", "baguan.mask_ratio", "baguan.leads")
 _KEYS: dict[Stage, tuple[str, ...]] = {
     Stage.INGEST: ("periods.test", "evaluate.period", "evaluate.stations.source"),
     Stage.STATISTICS: ("periods.train",),
     Stage.SUPERRES: (*_MODEL, "periods.train", "periods.superres", "superres"),
     Stage.PRETRAIN: (*_FORECASTER, "forecaster.pretrain"),
     Stage.FINETUNE: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.finetune"),
-    Stage.ROLLOUT: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.rollout"),
-    Stage.EVALUATE: ("variables", "periods.test", "evaluate"),
+    Stage.ROLLOUT: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.rollout", "baguan.iterations"),
+    Stage.DOWNSTREAM: (*_FORECASTER, "periods.superres", "baguan.regional", "baguan.subseasonal"),
+    Stage.EVALUATE: ("variables", "periods.test", "evaluate", "baguan.members", "baguan.extra_steps"),
     Stage.REPORT: (),
 }
 _MOST_NAMED = 4
@@ -86,7 +94,9 @@ def _lacking_fields(job: IngestJob) -> str:
 
 def _output_reason(job: OutputJob, config: Config, uses: Uses) -> str:
     notes = {place: uses.note(place) for place in uses.places() if place.startswith(job.place_prefix)}
-    last = max(filter(None, notes.values()), key=lambda note: note["at"], default=None)
+    last = max(
+        (note for note in notes.values() if note and "settings" in note), key=lambda note: note["at"], default=None
+    )
     changes = [
         _change(key, last["settings"].get(key), value)
         for key, value in settings_of(job, config).items()

@@ -30,6 +30,7 @@ from baguan.storage.errors import BaguanError
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.jobs import Job
 from baguan.tasks.stages import Stage
+from baguan.tasks.training.stage import ForecasterJob
 
 _SECONDS_TO_RECORD = 20
 _work: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("work")
@@ -97,7 +98,9 @@ class PipelineRun:
         jobs = {stage: jobs for stage in stages if (jobs := self.pipeline.jobs(stage))}
         with self.pipeline.in_use(), self._on_show(sum(map(len, jobs.values()))):
             for stage, own in jobs.items():
-                unfinished = sum(job.state() != "done" for job in own) if self.pipeline.config.runtime.dask else 0
+                # A forecaster takes every GPU for itself, so those of several leads take turns.
+                side_by_side = self.pipeline.config.runtime.dask and not isinstance(own[0], ForecasterJob)
+                unfinished = sum(job.state() != "done" for job in own) if side_by_side else 0
                 if len(stages) == 1 and unfinished < 2:
                     self._stage(stage, on_cluster=False)
                 else:

@@ -71,7 +71,7 @@ def superres_table(jobs: Sequence[SuperresJob], failed: Iterable[str]) -> str:
 def scorecard(pipeline: Pipeline) -> str:
     scores = read_scores(pipeline.scorecard).query("metric == 'rmse' and region == 'all'")
     rmse = scores.set_index(["model", "variable", "lead_hours"]).value
-    leads = [lead for lead in (6, 24, 72, 120, 240) if lead in set(scores.lead_hours)]
+    leads = [lead for lead in (6, 24, 72, 120, 240) if lead in set(scores[scores.model == "forecaster"].lead_hours)]
 
     def cell(name: str, lead: int) -> str:
         value = rmse["forecaster", name, lead]

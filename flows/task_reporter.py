@@ -12,6 +12,7 @@ from baguan.flows import summaries
 from baguan.flows.board import Board, Notice
 from baguan.tasks.jobs import Job
 from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage
 
 _SECONDS_BEFORE_A_BAR = 2
 
@@ -52,8 +53,8 @@ class TaskReporter(Reporter):
 
     def curve(self, rows: list[list[float]]) -> None:
         name = self.job.name
-        # The three forecaster stages go on the pipeline's page; dozens of variables would crowd it.
-        page = self.board.flow_run if name == self.job.stage else self.flow_run
+        # The forecaster's stages go on the pipeline's page; dozens of variables would crowd it.
+        page = self.flow_run if self.job.stage == Stage.SUPERRES else self.board.flow_run
         description = f"Losses of {summaries.literal(name)}"
         self.board.post(
             Notice(

@@ -80,7 +80,7 @@ class Terminal(Reporter):
     def show_scores(self, scores: "pd.DataFrame") -> None:
         rmse = scores[(scores.metric == "rmse") & (scores.region == "all")]
         value = rmse.set_index(["model", "variable", "lead_hours"]).value
-        leads = [lead for lead in (6, 24, 72) if lead in set(rmse.lead_hours)]
+        leads = [lead for lead in (1, 6, 24, 72) if lead in set(rmse[rmse.model == "forecaster"].lead_hours)]
         columns = {f"{lead} h": ("forecaster", "persistence", lead) for lead in leads}
         if "superres" in set(rmse.model):
             columns["superres"] = ("superres", "bicubic", 0)

@@ -16,6 +16,7 @@ from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.training.job import TENSORBOARD
+from baguan.tasks.training.lineage import place_of
 
 
 def _output_jobs(pipeline: Pipeline) -> Iterator[OutputJob]:
@@ -75,6 +76,8 @@ class Cleaning:
         # A stage that the config cannot reach just now says nothing about its outputs.
         blocked = [stage.value for stage in Stage if pipeline.obstacle(stage)]
         self._needed |= {place for place in recorded if place.partition("/")[0] in ("archives", *blocked)}
+        if pipeline.config.start_from:
+            self._needed.add(place_of(pipeline.config.start_from))
         self.others = [uses for uses in Uses.everyone(self.root) if uses != self.uses]
         self.removable = {
             place: sum(size for folder in self._folders(place) for size in folder.sizes().values())

@@ -1,69 +1,23 @@
 """The bare BaguanHR network: normalised fields in, normalised changes out."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
-import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from baguan.models.calendar import CalendarEmbedding
-from baguan.models.embedding import HierarchicalEmbedding
-from baguan.models.pieces import pieces_of
+from baguan.models.patches import PatchNetwork, PatchShape
 from baguan.models.swin import SwinBlock
 
 
 @dataclass(frozen=True)
-class BaguanHRShape:
-    grid: tuple[int, int]
-    periodic: bool
-    groups: Sequence[Sequence[int]]
-    outputs: int
-    patch: int
-    width: int
-    depth: int
-    heads: int
+class BaguanHRShape(PatchShape):
     window: tuple[int, int]
-    token_width: int
-    group_queries: int
-    ensemble_queries: int
     drop_path: float
-    calendar: Literal["tables", "harmonics"]
-    last_row: Literal["pad", "copy"]
-
-    @property
-    def tokens(self) -> tuple[int, int]:
-        """With `last_row: copy`, a single row beyond whole patches (1801 = 200 × 9 + 1) gets no tokens."""
-        rows, cols = self.grid
-        spare = self.last_row == "copy" and rows > self.patch and rows % self.patch == 1
-        return math.ceil((rows - spare) / self.patch), math.ceil(cols / self.patch)
 
 
-def _waves(tokens: tuple[int, int], width: int, periodic: bool) -> Tensor:
-    """Plane waves (rows, cols, width), from which attention can tell near from far before it has learned."""
-    rows, cols = tokens
-    pairs = (width + 1) // 2
-    wavenumbers = torch.randn(2, pairs) * torch.logspace(-1.3, 0.1, pairs)
-    if periodic:
-        wavenumbers[1] = (wavenumbers[1] * cols / (2 * math.pi)).round() * 2 * math.pi / cols
-    phase = torch.arange(rows)[:, None, None] * wavenumbers[0] + torch.arange(cols)[:, None] * wavenumbers[1]
-    return torch.cat([phase.sin(), phase.cos()], dim=-1)[..., :width].contiguous()
-
-
-class BaguanHR(nn.Module):
+class BaguanHR(PatchNetwork):
     def __init__(self, shape: BaguanHRShape) -> None:
-        super().__init__()
-        self.shape = shape
-        points = shape.patch**2
-        self.embedding = HierarchicalEmbedding(
-            shape.groups, points, shape.token_width, shape.group_queries, shape.ensemble_queries, shape.width
-        )
-        self.positions = nn.Parameter(0.5 * _waves(shape.tokens, shape.width, shape.periodic))
-        self.calendar = CalendarEmbedding(shape.width, shape.calendar)
+        super().__init__(shape)
         self.blocks = nn.ModuleList(
             SwinBlock(
                 shape.width,
@@ -75,46 +29,10 @@ class BaguanHR(nn.Module):
             )
             for index in range(shape.depth)
         )
-        self.head = nn.Linear(shape.width, shape.outputs * points, bias=False)
-        nn.init.zeros_(self.head.weight)
+        self.add_head(shape.width)
 
     def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
-        """The inputs in consecutive `pieces` (batch, channels, rows, cols) to tokens (batch, down, across, width).
-
-        `chance`: (batch, depth, 2), see `SwinBlock`.
-        """
-        (down, across), patch, first = self.shape.tokens, self.shape.patch, 0
-        patches = self.positions.new_empty(len(day), down, across, len(self.embedding.patch_bias), patch, patch)
-        for fields in (fields for fields in pieces if fields.shape[1]):
-            fields = _extend(fields[:, :, : down * patch], down * patch, across * patch, self.shape.periodic)
-            cut = rearrange(fields, "b c (h p) (w q) -> b h w c p q", p=patch, q=patch)
-            patches[:, :, :, first : first + fields.shape[1]] = cut
-            first += fields.shape[1]
-        tokens = self._embedded(patches.flatten(0, 2).flatten(2)).reshape(len(day), down, across, -1)
-        del patches
-        tokens = tokens + self.positions + self.calendar(day, hour)[:, None, None]
+        tokens = self.tokenise(pieces, day, hour)
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, None if chance is None else chance[:, index])
         return tokens
-
-    def _embedded(self, patches: Tensor) -> Tensor:
-        """On a large grid in parts, whose copies of the patches are made again for the backward pass."""
-        parts = [patches[piece] for piece in pieces_of(len(patches), patches[0].numel())]
-        if len(parts) == 1:
-            return self.embedding(patches)
-        return torch.cat([checkpoint(self.embedding, part, use_reentrant=False) for part in parts])
-
-    def decode(self, tokens: Tensor, outputs: slice) -> Tensor:
-        """The normalised changes of some outputs: (batch, outputs, rows, cols)."""
-        (rows, cols), patch = self.shape.grid, self.shape.patch
-        changes = F.linear(tokens, self.head.weight[outputs.start * patch**2 : outputs.stop * patch**2])
-        changes = rearrange(changes, "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)[:, :, :rows, :cols]
-        return torch.cat([changes, changes[:, :, -1:]], dim=2) if changes.shape[2] < rows else changes
-
-
-def _extend(fields: Tensor, rows: int, cols: int, periodic: bool) -> Tensor:
-    """Pad to the south and east: around the globe where it is periodic, else by repeating the edge."""
-    south, east = rows - fields.shape[2], cols - fields.shape[3]
-    if east:
-        fields = F.pad(fields, (0, east, 0, 0), mode="circular" if periodic else "replicate")
-    return F.pad(fields, (0, 0, 0, south), mode="replicate") if south else fields

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 DAYS = 366
+CalendarKind = Literal["tables", "harmonics", "none"]
 
 
 def harmonics(phase: Tensor, count: int) -> Tensor:
@@ -23,13 +24,13 @@ class CalendarEmbedding(nn.Module):
 
     seen: Tensor
 
-    def __init__(self, width: int, kind: Literal["tables", "harmonics"]) -> None:
+    def __init__(self, width: int, kind: CalendarKind) -> None:
         super().__init__()
         self.kind = kind
         if kind == "tables":
             self.days = nn.Parameter(torch.zeros(400, width))
             self.hours = nn.Parameter(torch.zeros(30, width))
-        else:
+        elif kind == "harmonics":
             self.features = nn.Linear(6, width, bias=False)
         self.register_buffer("seen", torch.zeros(DAYS, dtype=torch.bool))
 
@@ -38,6 +39,8 @@ class CalendarEmbedding(nn.Module):
 
     def forward(self, day: Tensor, hour: Tensor) -> Tensor:
         """`day` from 0 and `hour` UTC, both (batch,), to (batch, width)."""
+        if self.kind == "none":
+            return torch.zeros(len(day), 1, device=day.device)
         apart = (day[:, None] - torch.arange(DAYS, device=day.device)).abs()
         day = (torch.minimum(apart, DAYS - apart) + DAYS * ~self.seen).argmin(dim=1)
         if self.kind == "tables":

@@ -1,17 +1,19 @@
 """Normalisation, the global residual, bounds and masks around a bare network."""
 
-from itertools import chain
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from baguan.models.baguan_hr import BaguanHR
+from baguan.models.patches import PatchNetwork
 from baguan.models.pieces import pieces_of
+from baguan.models.siamese import Baguan
 
 
 class Forecaster(nn.Module):
-    """Advances a state in physical units by one lead. The first `inputs` channels are read and given an
-    increment; the rest are predicted directly. Its buffers make a stored model self-contained."""
+    """Advances a state in physical units by one lead. The first `inputs` channels are read and, if it is
+    `residual`, given an increment; the rest are predicted directly. Its buffers make a stored model
+    self-contained."""
 
     mean: Tensor
     std: Tensor
@@ -21,10 +23,12 @@ class Forecaster(nn.Module):
     valid: Tensor
     statics: Tensor
 
-    def __init__(self, network: BaguanHR, inputs: int, statics: int) -> None:
+    def __init__(
+        self, network: PatchNetwork, inputs: int, statics: int, lead_hours: int = 6, residual: bool = True
+    ) -> None:
         super().__init__()
         self.network = network
-        self.inputs = inputs
+        self.inputs, self.lead_hours, self.residual = inputs, lead_hours, residual
         channels, grid = network.shape.outputs, network.shape.grid
         # `scale` is the size, in physical units, of one unit of the network's output.
         for name, start in (
@@ -38,17 +42,29 @@ class Forecaster(nn.Module):
         self.register_buffer("valid", torch.ones(channels, *grid, dtype=torch.bool))
         self.register_buffer("statics", torch.zeros(statics, *grid))
 
-    def forward(self, state: Tensor, day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
+    def forward(
+        self, state: Tensor, day: Tensor, hour: Tensor, chance: Tensor | None = None, given: Tensor | None = None
+    ) -> Tensor:
         """The next state before `constrain`, finite everywhere.
 
         `state`: (batch, channels or inputs, rows, cols), NaN where missing; `day` and `hour` are its own.
+        `given` is what a regional model takes from outside.
         """
-        batch, elements = len(state), state[:, 0].numel()
-        inputs = pieces_of(self.inputs, elements)
-        normalised = ((self._known(state, piece) - self.mean[piece]) / self.std[piece] for piece in inputs)
-        tokens = self.network.encode(chain(normalised, [self.statics.expand(batch, -1, -1, -1)]), day, hour, chance)
-        bases = (self._known(state, piece) for piece in inputs)
-        parts = [self._changed(base, tokens, piece) for base, piece in zip(bases, inputs, strict=True)]
+        outer = {} if given is None else {"outer": given}
+        return self.next_state(state, self.network.encode(self.normalised(state), day, hour, chance, **outer))
+
+    def _pieces(self, state: Tensor) -> list[slice]:
+        return pieces_of(self.inputs, state[:, 0].numel())
+
+    def normalised(self, state: Tensor) -> Iterator[Tensor]:
+        """The network's inputs, a few channels at a time."""
+        for piece in self._pieces(state):
+            yield (self._known(state, piece) - self.mean[piece]) / self.std[piece]
+        yield self.statics.expand(len(state), -1, -1, -1)
+
+    def next_state(self, state: Tensor, tokens: Tensor) -> Tensor:
+        bases = (self._known(state, piece) if self.residual else self.mean[piece] for piece in self._pieces(state))
+        parts = [self._changed(base, tokens, piece) for base, piece in zip(bases, self._pieces(state), strict=True)]
         if (direct := slice(self.inputs, len(self.mean))).start < direct.stop:
             parts.append(self._changed(self.mean[direct], tokens, direct))
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
@@ -62,3 +78,17 @@ class Forecaster(nn.Module):
     def constrain(self, state: Tensor) -> Tensor:
         """Within physical bounds, and NaN where the variable does not exist."""
         return state.clamp(self.lower, self.upper).masked_fill_(~self.valid, torch.nan)
+
+
+class Reconstructor(Forecaster):
+    """Makes a state from a few of its patches and, if it is `residual`, from all of an earlier state."""
+
+    network: Baguan
+
+    def forward(  # type: ignore[override]
+        self, first: Tensor, second: Tensor, day: Tensor, hour: Tensor, hours: Tensor, places: Tensor
+    ) -> Tensor:
+        # Dropping the masked tokens is not enough: a global grid's padding repeats points in other patches.
+        shown = self.normalised(torch.where(self.network.points_of(places), second, torch.nan))
+        earlier = self.normalised(first) if self.residual else None
+        return self.next_state(first, self.network.reconstruct(earlier, shown, day, hour, hours, places))

@@ -20,6 +20,13 @@ def weighted_mae(prediction: Tensor, target: Tensor, weights: Tensor) -> Tensor:
     return (errors.sum(dim=(2, 3)) / weights.sum(dim=(2, 3)).clamp(min=1e-6)).mean(dim=1)
 
 
+def weighted_mse(prediction: Tensor, target: Tensor, weights: Tensor, scale: Tensor) -> Tensor:
+    """As `weighted_mae`, of squared errors in units of `scale` (channels, 1, 1), for each channel apart."""
+    weights = torch.where(target.isnan(), 0.0, weights)
+    squares = ((prediction - target.nan_to_num()) / scale) ** 2 * weights
+    return squares.sum(dim=(2, 3)) / weights.sum(dim=(2, 3)).clamp(min=1e-6)
+
+
 class _StateMae(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, prediction: Tensor, target: Tensor, rows: Tensor, valid: Tensor, scale: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Making a network's Swin blocks faster or leaner, without changing its parameters or their names."""
+"""Making a network's blocks faster or leaner, without changing its parameters or their names."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from baguan.models.swin import SwinBlock
+
+class Block(nn.Module):
+    """The unit that is compiled, recomputed, run in bfloat16 and sharded."""
 
 
 def accelerate(network: nn.Module, *, bfloat16: bool, recompute: bool, compiled: bool) -> None:
@@ -14,19 +16,19 @@ def accelerate(network: nn.Module, *, bfloat16: bool, recompute: bool, compiled:
     between blocks stays in float32. With `recompute`, a block keeps only its input for the backward pass."""
     if bfloat16 or recompute or compiled:
         for block in network.modules():
-            if isinstance(block, SwinBlock):
-                plain = SwinBlock.forward.__get__(block)
-                block.forward = _wrapped(torch.compile(plain) if compiled else plain, bfloat16, recompute)  # type: ignore[method-assign]
+            if isinstance(block, Block):
+                plain = type(block).forward.__get__(block)
+                block.forward = _wrapped(torch.compile(plain) if compiled else plain, bfloat16, recompute)
 
 
 def _wrapped(forward: Callable[..., Tensor], bfloat16: bool, recompute: bool) -> Callable[..., Tensor]:
-    def cast(tokens: Tensor, chance: Tensor | None) -> Tensor:
+    def cast(tokens: Tensor, *rest: Tensor | None) -> Tensor:
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=bfloat16):
-            return forward(tokens, chance)
+            return forward(tokens, *rest)
 
-    def run(tokens: Tensor, chance: Tensor | None = None) -> Tensor:
+    def run(tokens: Tensor, *rest: Tensor | None) -> Tensor:
         if recompute and torch.is_grad_enabled():
-            return checkpoint(cast, tokens, chance, use_reentrant=False, preserve_rng_state=False)
-        return cast(tokens, chance)
+            return checkpoint(cast, tokens, *rest, use_reentrant=False, preserve_rng_state=False)
+        return cast(tokens, *rest)
 
     return run

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baguan.models.speed import Block
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -116,7 +118,7 @@ def _inverse_norm(vectors: Tensor) -> Tensor:
     return ((vectors * vectors).sum(dim=-1, keepdim=True) + 1e-12).rsqrt()
 
 
-class SwinBlock(nn.Module):
+class SwinBlock(Block):
     """Each branch ends in a zero-initialised norm, so a new block is the identity."""
 
     def __init__(

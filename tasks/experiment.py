@@ -20,6 +20,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 @dataclass(frozen=True)
 class Experiment:
+    """`fine` is on the grid that is forecast. Under the Baguan recipe that is the coarse source."""
+
     root: Folder
     channels: tuple[Channel, ...]
     statics: tuple[Channel, ...]

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from baguan.storage.checkpoints import Checkpoints
-from baguan.storage.errors import NotReady
+from baguan.storage.errors import BaguanError, NotReady
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
@@ -36,6 +36,7 @@ class OutputJob(Job):
 
     # Raise it when a change to the code changes the result.
     version: ClassVar[int] = 1
+    adopted = False
 
     def __init__(self, root: Folder, stage: Stage, subject: str = "") -> None:
         self.root, self.stage, self.subject = root, stage, subject
@@ -63,6 +64,11 @@ class OutputJob(Job):
     def output(self) -> Output:
         return Output(self.root / self.place, self.name)
 
+    def adopt(self, place: str, output: Output) -> None:
+        """Take a finished output for this job's, whatever the job's own inputs now are."""
+        self.__dict__.update(place=place, output=output, decided_by=(output.manifest() or {})["inputs"])
+        self.adopted = True
+
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.output.folder / "checkpoints")
@@ -79,6 +85,10 @@ class OutputJob(Job):
         output = self.output
         if output.manifest():
             return False
+        if self.adopted:
+            raise BaguanError(
+                f"{output.folder.url}, which `start_from` relies on, has gone. Run the command again."
+            )
         with Lease(self.root / "leases" / self.place, reporter.info) as self.lease:
             if output.manifest():
                 return False

@@ -11,6 +11,7 @@ class Stage(StrEnum):
     PRETRAIN = "pretrain"
     FINETUNE = "finetune"
     ROLLOUT = "rollout"
+    DOWNSTREAM = "downstream"
     EVALUATE = "evaluate"
     REPORT = "report"
 

@@ -26,5 +26,12 @@ forecaster:
   finetune: {steps: 400, batch: 8, learning_rate: 3.0e-3, validations: 5, validation_samples: 32}
   rollout: {steps: 150, batch: 8, buffer: 2, validations: 3, validation_samples: 16}
 
+baguan:
+  decoder: {width: 64}
+  regional: {steps: 300, batch: 8, validations: 3, validation_samples: 16}
+
+for_baguan:
+  forecaster: {network: {patch: 2}, pretrain: {steps: 150}, finetune: {steps: 300}, rollout: {steps: 40}}
+
 runtime:
   checkpoint_seconds: 2

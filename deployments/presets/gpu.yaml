@@ -23,6 +23,11 @@ forecaster:
   finetune: {steps: 40000, learning_rate: 1.0e-3, validations: 20}
   rollout: {steps: 5000, learning_rate: 1.0e-4, buffer: 8}
 
+baguan:
+  decoder: {width: 256, depth: 3, heads: 8}
+  regional: {steps: 20000, learning_rate: 1.5e-3}
+  subseasonal: {steps: 1000, learning_rate: 2.0e-4}
+
 evaluate:
   max_lead_hours: 120
 

@@ -73,6 +73,25 @@ forecaster:
     horizon: 12
     buffer: 4
 
+baguan:
+  decoder: {width: 96, depth: 1, heads: 4, shortcut: true}
+  pretraining: siamese
+  mask_ratio: 0.75
+  leads: [6, 24]
+  iterations: {1: 5, 6: 4, 24: 3}
+  members: 6
+  extra_steps: 9
+  downstream: []
+  regional: {<<: *single_step, steps: 800, validation_samples: 128}
+  subseasonal: {<<: *single_step, steps: 150, learning_rate: 1.0e-3, validations: 15}
+
+for_baguan:
+  forecaster:
+    network: {depth: 3}
+    pretrain: {steps: 400}
+    finetune: {steps: 1100, learning_rate: 6.0e-3}
+    rollout: {steps: 120, validations: 3}
+
 evaluate:
   period: test
   max_lead_hours: 72

@@ -10,14 +10,16 @@ import safetensors.torch
 import torch
 
 from baguan.models.baguan_hr import BaguanHR, BaguanHRShape
-from baguan.models.forecaster import Forecaster
+from baguan.models.forecaster import Forecaster, Reconstructor
+from baguan.models.patches import PatchNetwork
+from baguan.models.siamese import Baguan, BaguanShape
 from baguan.storage.errors import require_format
 from baguan.storage.grid import Grid
 from baguan.storage.outputs import Output
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import on_device
 from baguan.tasks.settings import Runtime
-from baguan.tasks.training.settings import ForecasterNetwork
+from baguan.tasks.training.settings import Architecture
 
 FORMAT_VERSION = 1
 WEIGHTS, DESCRIPTION, CURVE = "model.safetensors", "model.json", "curve.json"
@@ -38,43 +40,76 @@ def channel_groups(inputs: Sequence[Channel], statics: int) -> list[list[int]]:
     return [group for group in groups if group]
 
 
+def input_groups(architecture: Architecture, inputs: Sequence[Channel], statics: int) -> list[list[int]]:
+    """Baguan aggregates all variables at once."""
+    return (
+        channel_groups(inputs, statics)
+        if architecture.recipe == "baguanhr"
+        else [list(range(len(inputs) + statics))]
+    )
+
+
 def build_forecaster(
-    network: ForecasterNetwork, channels: Sequence[Channel], statics: int, grid: Grid
+    architecture: Architecture, channels: Sequence[Channel], statics: int, grid: Grid
 ) -> Forecaster:
     """With fresh weights and neutral statistics."""
-    inputs = [channel for channel in channels if not channel.variable.output_only]
-    patch = network.patch
+    network, decoder, role = architecture.network, architecture.decoder, architecture.role
+    inputs, patch = [channel for channel in channels if not channel.variable.output_only], network.patch
     if patch == "auto":
         patch = 1
         while math.ceil(grid.rows / patch) * math.ceil(grid.cols / patch) > network.max_tokens:
             patch += 1
-    shape = BaguanHRShape(
-        grid=grid.shape,
-        periodic=grid.periodic,
-        groups=channel_groups(inputs, statics),
-        outputs=len(channels),
-        patch=patch,
-        **network.model_dump(exclude={"patch", "max_tokens", "increments"}),
-    )
-    return Forecaster(BaguanHR(shape), len(inputs), statics)
+    shape: dict[str, Any] = network.model_dump(exclude={"max_tokens", "increments", "window", "drop_path"}) | {
+        "grid": grid.shape,
+        "periodic": grid.periodic,
+        "groups": input_groups(architecture, inputs, statics),
+        "outputs": len(channels),
+        "patch": patch,
+    }
+    bare: PatchNetwork
+    if decoder is None:
+        bare = BaguanHR(BaguanHRShape(**shape, window=network.window, drop_path=network.drop_path))
+    else:
+        shape |= {f"decoder_{key}": value for key, value in decoder.model_dump().items()}
+        outer_width = decoder.width if role == "regional" else 0
+        bare = Baguan(BaguanShape(**shape, lead_hours=architecture.lead_hours, outer_width=outer_width))
+    wrapper = Reconstructor if role in ("siamese", "mae") else Forecaster
+    return wrapper(bare, len(inputs), statics, architecture.lead_hours, residual=role not in ("mae", "subseasonal"))
 
 
 @dataclass(frozen=True)
-class StoredForecaster:
-    model: Forecaster
-    channels: list[Channel]
-    grid: Grid
-    description: dict[str, Any]
+class Description:
+    """The content of a forecaster's JSON file."""
+
+    stored: dict[str, Any]
+
+    @classmethod
+    def of(cls, output: Output) -> "Description":
+        stored = json.loads(output.read(DESCRIPTION))
+        require_format(stored.get("format"), FORMAT_VERSION, output.folder.locate(DESCRIPTION))
+        return cls(stored)
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**{key: self.stored[key] for key in Architecture.model_fields if key in self.stored})
+
+    @property
+    def channels(self) -> list[Channel]:
+        return [Channel.from_json(channel) for channel in self.stored["channels"]]
+
+    @property
+    def statics(self) -> list[str]:
+        return self.stored["statics"]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(**self.stored["grid"])
 
 
-def load_forecaster(output: Output, runtime: Runtime, device: torch.device | None = None) -> StoredForecaster:
-    description = json.loads(output.read(DESCRIPTION))
-    require_format(description.get("format"), FORMAT_VERSION, output.folder.locate(DESCRIPTION))
-    channels, grid = [Channel.from_json(c) for c in description["channels"]], Grid(**description["grid"])
+def load_forecaster(output: Output, runtime: Runtime, device: torch.device | None = None) -> Forecaster:
+    about = Description.of(output)
     with torch.device("meta"):
-        model = build_forecaster(
-            ForecasterNetwork(**description["network"]), channels, len(description["statics"]), grid
-        )
+        model = build_forecaster(about.architecture, about.channels, len(about.statics), about.grid)
     weights = safetensors.torch.load(output.read(WEIGHTS))
     model.load_state_dict({name: value.clone() for name, value in weights.items()}, assign=True)
-    return StoredForecaster(on_device(model, runtime, device).eval(), channels, grid, description)
+    return on_device(model, runtime, device).eval()

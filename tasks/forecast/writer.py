@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,46 +31,72 @@ def _is_forecast_store(path: Path) -> bool:
     ).read_text(encoding="utf-8")
 
 
-def _dataset(state: np.ndarray, channels: Sequence[Channel], grid: Grid, start: int, lead: int) -> xr.Dataset:
-    """One time. A variable is NaN on levels that only other variables have."""
-    levels = sorted({channel.level for channel in channels if channel.level})
-    variables: dict[str, xr.Variable] = {}
-    for channel, field in zip(channels, state, strict=True):
-        variable = channel.variable
-        if variable.name not in variables:
-            sizes = {"time": 1, **({"level": len(levels)} if channel.level else {})}
-            empty = np.full((*sizes.values(), *grid.shape), np.nan, np.float32)
-            variables[variable.name] = xr.Variable((*sizes, "latitude", "longitude"), empty, variable.attributes())
-        variables[variable.name].data[(0, levels.index(channel.level)) if channel.level else 0] = field
-    axes = {
-        "time": to_datetime64([start + lead]).astype("datetime64[ns]"),
-        **({"level": np.array(levels, np.int32)} if levels else {}),
-        "latitude": grid.latitudes,
-        "longitude": grid.longitudes,
-    }
-    coordinates: dict[str, Any] = {name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items()}
-    reference = to_datetime64(start).astype("datetime64[ns]")
-    coordinates["forecast_reference_time"] = ((), reference, {"standard_name": "forecast_reference_time"})
-    coordinates["forecast_period"] = ("time", [lead], {"standard_name": "forecast_period", "units": "hours"})
-    return xr.Dataset(variables, coordinates)
+@dataclass(frozen=True)
+class Forecast:
+    """With `members`, states have them along a first axis. With `mean_hours`, they are means up to their time."""
+
+    channels: Sequence[Channel]
+    grid: Grid
+    start: int
+    attributes: dict[str, Any]
+    members: int | None = None
+    mean_hours: int = 0
+
+    def dataset(self, lead: int, state: np.ndarray) -> xr.Dataset:
+        """One time. A variable is NaN on levels that only others have, and for members that a lead lacks."""
+        levels = sorted({channel.level for channel in self.channels if channel.level})
+        variables: dict[str, xr.Variable] = {}
+        for index, channel in enumerate(self.channels):
+            variable, optional = channel.variable, {"member": self.members, "level": channel.level and len(levels)}
+            sizes = {"time": 1, **{name: size for name, size in optional.items() if size}}
+            if variable.name not in variables:
+                empty = np.full((*sizes.values(), *self.grid.shape), np.nan, np.float32)
+                attributes = variable.attributes() | ({"cell_methods": "time: mean"} if self.mean_hours else {})
+                variables[variable.name] = xr.Variable((*sizes, "latitude", "longitude"), empty, attributes)
+            place = {
+                "time": 0,
+                "member": slice(len(state)),
+                "level": levels.index(channel.level) if channel.level else 0,
+            }
+            variables[variable.name].data[tuple(place[name] for name in sizes)] = state[..., index, :, :]
+        axes = {
+            "time": _moments([self.start + lead]),
+            **({"level": np.array(levels, np.int32)} if levels else {}),
+            "latitude": self.grid.latitudes,
+            "longitude": self.grid.longitudes,
+        }
+        coordinates: dict[str, Any] = {
+            name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items()
+        }
+        coordinates["forecast_reference_time"] = (
+            (),
+            _moments(self.start),
+            {"standard_name": "forecast_reference_time"},
+        )
+        coordinates["forecast_period"] = ("time", [lead], {"standard_name": "forecast_period", "units": "hours"})
+        if self.members:
+            coordinates["member"] = ("member", np.arange(self.members), {"standard_name": "realization"})
+        comment = (
+            {"comment": f"Each value is the mean of the {self.mean_hours} h up to its time."}
+            if self.mean_hours
+            else {}
+        )
+        return xr.Dataset(variables, coordinates, {"Conventions": "CF-1.11", **self.attributes, **comment})
 
 
-def write_forecast(
-    path: Path,
-    states: Iterable[tuple[int, np.ndarray]],
-    channels: Sequence[Channel],
-    grid: Grid,
-    start: int,
-    attributes: dict[str, Any],
-) -> None:
+def _moments(times: Any) -> np.ndarray:
+    return to_datetime64(times).astype("datetime64[ns]")
+
+
+def write_forecast(path: Path, forecast: Forecast, states: Iterable[tuple[int, np.ndarray]]) -> None:
     """`states` gives each lead in hours and its state (channels, rows, cols)."""
     check_destination(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    clock = {"time": {"units": f"hours since {to_datetime(start)}", "dtype": "int64"}}
+    clock = {"time": {"units": f"hours since {to_datetime(forecast.start)}", "dtype": "int64"}}
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         unfinished = Path(folder) / path.name
         for index, (lead, state) in enumerate(states):
-            dataset = _dataset(state, channels, grid, start, lead).assign_attrs(Conventions="CF-1.11", **attributes)
+            dataset = forecast.dataset(lead, state)
             if path.suffix.lower() == ".zarr":
                 how: dict[str, Any] = {"append_dim": "time"} if index else {"encoding": clock}
                 dataset.to_zarr(unfinished, consolidated=False, **how)

@@ -57,6 +57,9 @@ def _year_first(table: Table, column: str) -> pd.Series:
 
 
 def _moment(text: str) -> pd.Timestamp:
+    # A spreadsheet shows 2024013106 as it would any large number.
+    if re.fullmatch(r"\d{1,3}([\s.,]\d{3}){3,}|\d{8,}[.,]0+", text):
+        text = re.sub(r"(?<=\d{8})[.,]0+$|\D", "", text)
     if re.fullmatch(r"\d{5}([.,]\d+)?", text):
         return _SPREADSHEET_EPOCH + pd.Timedelta(days=float(text.replace(",", ".")))
     if re.fullmatch(r"(18|19|20|21)\d{6}(\d\d){0,3}", text):

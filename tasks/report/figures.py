@@ -20,6 +20,7 @@ _OWN_STYLES: Styles = {
     "pretrain": {"color": "#009e73", "linewidth": 1.2},
     "persistence": {"color": "#d55e00", "linestyle": "--"},
     "climatology": {"color": "#666666", "linestyle": ":"},
+    "regional": {"color": "#0b5cad", "linewidth": 2.2, "zorder": 3},
     "superres": {"color": "#0b5cad", "linewidth": 2},
     "bicubic": {"color": "#d55e00", "linestyle": "--"},
     "analysis": {"color": "#000000", "linewidth": 1.2},

@@ -33,11 +33,12 @@ class Pictures:
     def __init__(self, scorecard: ScorecardJob, scores: pd.DataFrame, trainings: Sequence[TrainingJob]) -> None:
         self.scorecard, self.experiment, self.trainings = scorecard, scorecard.experiment, trainings
         self.channels = {channel.name: channel for channel in self.experiment.channels}
-        self.styles, self.scores = figures.styles_of(scores.model), scores[scores.lead_hours > 0]
+        self.styles, self._all = figures.styles_of(scores.model), scores[scores.lead_hours > 0]
+        self.scores = self._all[self._all.model.map(scorecard.__contains__)]
 
     def __iter__(self) -> Iterator[Picture]:
         parts = (self.maps, self.superres, self.skill, self.spectra, self.extremes, self.stations, self.cyclones)
-        for part in (*parts, self.training):
+        for part in (*parts, self.ensemble, self.regional, self.training):
             for subject, figure in part():
                 yield Picture(part.__name__, subject, figure)
 
@@ -115,6 +116,20 @@ class Pictures:
             if len(known := best[best.sid == str(sid).lstrip("'")]):
                 title = f"{known.name.iloc[0]} ({sid})"
                 yield title, self._atlas.storm(known, tracks[tracks.sid == sid], self.styles, title)
+
+    def ensemble(self) -> Iterator[tuple[str, Figure]]:
+        scores = self.scores[(self.scores.region == "all") & (self.scores.model == "forecaster")]
+        labels = {"rmse": "RMSE of the mean", "crps": "CRPS", "spread": "spread"}
+        for name in self.scorecard.verification.pictured if (scores.metric == "crps").any() else ():
+            own = scores[(scores.variable == name) & scores.metric.isin(list(labels))]
+            panel = ("", name, own.assign(model=own.metric.map(labels)))
+            yield name, figures.lead_curves([panel], figures.styles_of(labels.values()))
+
+    def regional(self) -> Iterator[tuple[str, Figure]]:
+        scores = self._all[(self._all.region == "all") & self._all.model.str.match("regional|interpolated")]
+        scores = scores.assign(model=scores.model.str.removeprefix("regional_"))
+        for name, own in scores[scores.variable.isin(self.scorecard.verification.pictured)].groupby("variable"):
+            yield name, figures.lead_curves(self._curves(own, _SKILL), self.styles)
 
     def training(self) -> Iterator[tuple[str, Figure]]:
         for first in range(0, len(self.trainings), _CURVES_IN_A_FIGURE):

@@ -94,6 +94,8 @@ class ReportJob(OutputJob):
             scorecards=[compared("forecaster", name) for name in rivals],
             more_scorecards=[compared("forecaster", *pair) for pair in more],
             superres=compared("superres", "bicubic") if "superres" in self.scorecard else None,
+            regional=compared("regional", "interpolated") if (scores.model == "regional").any() else None,
+            subseasonal=tables.subseasonal(scores),
             physics=tables.physics(scores),
             track_errors=tables.track_errors(scores),
             pictures=self._pictures(scores, reporter),

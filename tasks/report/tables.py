@@ -1,5 +1,6 @@
 """The report's tables, as rows of text."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,6 +74,22 @@ def comparison(
     header = ["Variable", *(f"{lead} h" if lead else "RMSE" for lead in leads)]
     header += ["Falls to climatology"] * (reference == "climatology")
     return Table(f"{model} against {reference}" + f", {region}" * (region != "all"), header, rows)
+
+
+def subseasonal(scores: pd.DataFrame) -> Table:
+    own = scores[scores.model.str.startswith("subseasonal") & (scores.region == "all")]
+    value = own.set_index(["variable", "lead_hours", "model", "metric"]).value
+    ours, held, normal = "subseasonal", "subseasonal_persistence", "subseasonal_climatology"
+    columns = [("temporal_correlation", [held]), ("acc", [held]), ("rmse", [held, normal])]
+    rows = []
+    for name, lead in dict.fromkeys(zip(own.variable, own.lead_hours, strict=True)):
+        figures = [
+            [rounded(value.get((name, lead, m, metric), math.nan)) for m in (ours, *rest)]
+            for metric, rest in columns
+        ]
+        weeks = f"weeks {lead // 168 - 1}–{lead // 168}"
+        rows.append([Cell(name, weeks), *(Cell(first, f"({', '.join(rest)})") for first, *rest in figures)])
+    return Table("", ["Variable", "Temporal correlation", "Pattern correlation", "RMSE"], rows)
 
 
 def physics(scores: pd.DataFrame) -> Table:

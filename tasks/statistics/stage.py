@@ -27,8 +27,8 @@ SUMMARY, MASK, CLIMATOLOGY = "statistics.json", "mask.safetensors", "climatology
 
 
 class StatisticsJob(OutputJob):
-    def __init__(self, experiment: Experiment, channel: Channel) -> None:
-        super().__init__(experiment.root, Stage.STATISTICS, channel.name)
+    def __init__(self, experiment: Experiment, channel: Channel, prefix: str = "") -> None:
+        super().__init__(experiment.root, Stage.STATISTICS, prefix + channel.name)
         self.experiment, self.channel = experiment, channel
 
     def _series(self) -> Series:

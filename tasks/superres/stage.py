@@ -1,6 +1,7 @@
 """The super-resolution stage: one model for each channel."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from baguan.models.downscaler import Downscaler
 from baguan.models.swin2sr import Swin2SR, Swin2SRShape
 from baguan.storage.grid import Grid
+from baguan.storage.outputs import Output
 from baguan.storage.series import hold_within
+from baguan.storage.variables import Channel
 from baguan.tasks.experiment import choose_device, on_device
 from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS
 from baguan.tasks.reporter import Reporter
@@ -96,12 +99,29 @@ class TrunkJob(_TileJob):
 
 class SuperresJob(_TileJob):
     index: int
+    # Its inputs among the run's channels. One that came with `start_from` knows nothing of newer ones.
+    reads: slice | list[int] = slice(None)
 
     def __init__(
         self, statistics: Statistics, index: int, settings: SuperresSettings, trunk: TrunkJob | None
     ) -> None:
         self.channel, self.trunk = statistics.experiment.channels[index], trunk
         super().__init__(statistics, index, settings, self.channel.name)
+
+    @classmethod
+    def finished_before(cls, statistics: Statistics, place: str, output: Output) -> "SuperresJob | None":
+        """None if it was made for another coarse grid."""
+        about, experiment = json.loads(output.read(DESCRIPTION)), statistics.experiment
+        if not experiment.coarse or Grid(**about["coarse_grid"]) != experiment.coarse.archive.grid:
+            return None
+        own, every = [Channel.from_json(c).name for c in about["channels"]], [c.name for c in experiment.channels]
+        reads = [every.index(name) for name in own]
+        narrowed = replace(experiment, channels=tuple(experiment.channels[index] for index in reads))
+        theirs = Statistics(narrowed, [statistics.jobs[index] for index in reads])
+        job = cls(theirs, own.index(about["target"]), SuperresSettings(**about["inputs"]["settings"]), None)
+        job.adopt(place, output)
+        job.reads = reads
+        return job
 
     def inputs(self) -> dict[str, Any]:
         return super().inputs() | {"trunk": self.trunk and self.trunk.output.digest(WEIGHTS)}

@@ -11,6 +11,7 @@ from baguan.models.downscaler import Downscaler
 from baguan.storage.archive import Archive, Origin
 from baguan.storage.errors import BaguanError, NotReady, Unfinished
 from baguan.storage.fingerprint import digest_bytes, fingerprint
+from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
 from baguan.storage.periods import format_time, split_by_calendar
 from baguan.storage.series import Series
@@ -30,7 +31,9 @@ _PREFIX = "synthetic-"
 
 def super_resolve(job: SuperresJob, model: Downscaler, coarse: np.ndarray, times: np.ndarray) -> np.ndarray:
     """Coarse states (time, channels, rows, cols) to the job's fine fields (time, rows, cols)."""
-    states, hours = (torch.from_numpy(values).to(model.mean.device) for values in (coarse, times % 24))
+    states, hours = (
+        torch.from_numpy(values).to(model.mean.device) for values in (coarse[:, job.reads], times % 24)
+    )
     fields = model.downscale(states, hours, job.settings.overlap)
     if not fields[:, model.valid].isfinite().all():
         raise BaguanError(
@@ -90,20 +93,31 @@ class Synthesis:
         return [SynthesisJob(self, label, part) for label, part in partitions.items()]
 
     def tokens(self, times: np.ndarray) -> dict[Channel, dict[int, str]]:
-        """What each field is made from: its model and the whole coarse state."""
+        """What each field is made from: its model and all the coarse channels that it reads."""
         coarse = self.coarse
-        states = {
-            time: " ".join(entry.digest for c in coarse.channels if (entry := coarse.archive.entry(c, time)))
-            for time in times[coarse.has(times)].tolist()
-        }
+
+        @cache
+        def states(inputs: tuple[Channel, ...]) -> dict[int, str]:
+            return {
+                time: " ".join(entry.digest for c in inputs if (entry := coarse.archive.entry(c, time)))
+                for time in times[coarse.has(times)].tolist()
+            }
+
         return {
-            channel: {time: digest_bytes(f"{behaviour} {state}".encode()) for time, state in states.items()}
-            for channel, behaviour in self._behaviours.items()
+            job.channel: {
+                time: digest_bytes(f"{self._behaviours[job.channel]} {state}".encode())
+                for time, state in states(job.experiment.channels).items()
+            }
+            for job in self.models
         }
 
     def siblings(self) -> list[Archive]:
-        archives = self.experiment.root / "archives"
-        opened = (Archive.open(archives / name) for name in archives.names() if name.startswith(_PREFIX))
+        """Also under the root from which `start_from` brought a model."""
+        roots = dict.fromkeys(
+            [self.experiment.root.url, *(job.output.folder.url.rsplit("/", 2)[0] for job in self.models)]
+        )
+        folders = (Folder(root) / "archives" for root in roots)
+        opened = (Archive.open(one / name) for one in folders for name in one.names() if name.startswith(_PREFIX))
         own = self.archive
         return [one for one in opened if one and one.layout == own.layout and one.folder != own.folder]
 

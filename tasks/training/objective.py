@@ -16,6 +16,7 @@ class Draw(NamedTuple):
 
     slots: Sequence[int]
     randoms: list[np.random.Generator]
+    step: int = 0
 
 
 class Objective(ABC):
@@ -37,6 +38,10 @@ class Objective(ABC):
     @abstractmethod
     def losses(self, batch: Any, runner: nn.Module) -> Tensor:
         """The loss of each slot, by calling `runner` in place of the model."""
+
+    def losses_in_parts(self, batch: Any, runner: nn.Module) -> Iterator[Tensor]:
+        """Parts that sum to `losses`. Each has its backward pass before the next is made, which frees its graph."""
+        yield self.losses(batch, runner)
 
     @abstractmethod
     def validation_losses(self, indices: Sequence[int]) -> Tensor: ...

@@ -14,16 +14,19 @@ from baguan.models.losses import state_mae
 from baguan.storage.checkpoints import Tensors
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
-from baguan.tasks.forecast.rollout import calendar, rollout
+from baguan.tasks.forecast.rollout import Given, calendar, rollout
 from baguan.tasks.interruption import stop_point
 from baguan.tasks.reporter import Reporter
-from baguan.tasks.statistics.stage import LEAD_HOURS
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
 from baguan.tasks.training.settings import RolloutSettings
 
 # A slot, and a place in its buffer.
 Place = tuple[int, int]
+
+
+def multiples(lead_hours: int, steps: int) -> list[int]:
+    return [lead_hours * step for step in range(1, steps + 1)]
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,8 @@ class Trajectory:
     start: int
     steps: int = 0
 
-    @property
-    def time(self) -> int:
-        return self.start + LEAD_HOURS * self.steps
+    def time(self, lead_hours: int) -> int:
+        return self.start + lead_hours * self.steps
 
 
 class Batch(NamedTuple):
@@ -53,17 +55,19 @@ class SingleStep(Objective):
     """Latitude-weighted MAE of one lead. Validation weighs the k-th of up to `horizon` leads by 1/k."""
 
     model: Forecaster
+    # Of each channel in the loss, (channels, 1, 1) with mean one.
+    weights: Tensor | None = None
 
     def __init__(
         self, model: Forecaster, samples: Samples, validation: Series, most_validated: int, horizon: int = 1
     ) -> None:
         self.model, self.samples, self.validation = model, samples, validation
-        self.device = model.mean.device
+        self.device, self.lead = model.mean.device, model.lead_hours
         self.latitude = torch.from_numpy(validation.archive.grid.latitude_weights()).to(model.mean)
-        while horizon and not len(starts := starts_with_targets(validation, horizon)):
+        while horizon and not len(starts := starts_with_targets(validation, multiples(self.lead, horizon))):
             horizon -= 1
         if not horizon:
-            raise BaguanError(f"`periods.validation` has no two times {LEAD_HOURS} hours apart. Make it longer.")
+            raise BaguanError(f"`periods.validation` has no two times {self.lead} hours apart. Make it longer.")
         self.validation_starts, self.validation_steps = spread(starts, most_validated), horizon
         self.validation_size = len(self.validation_starts)
         self.sample_bytes = 0 if samples.in_memory else 2 * validation.state_bytes
@@ -78,7 +82,12 @@ class SingleStep(Objective):
         return torch.from_numpy(states).to(self.device)
 
     def _error(self, prediction: Tensor, target: np.ndarray) -> Tensor:
-        return state_mae(prediction, self._tensor(target), self.latitude, self.model.valid, self.model.scale)
+        scale = self.model.scale if self.weights is None else self.model.scale / self.weights
+        return state_mae(prediction, self._tensor(target), self.latitude, self.model.valid, scale)
+
+    def _given(self, starts: np.ndarray) -> Given | None:
+        """What the model takes from outside in forecasts from these analyses."""
+        return None
 
     def _reader(self, trajectories: list[Trajectory], places: list[Place], draw: Draw) -> Callable[[], Batch]:
         chance = np.stack(
@@ -87,19 +96,21 @@ class SingleStep(Objective):
         return partial(self._read, trajectories, places, chance)
 
     def _read(self, trajectories: list[Trajectory], places: list[Place], chance: np.ndarray) -> Batch:
-        indices, times, steps = np.array([(one.series, one.time, one.steps) for one in trajectories]).T
+        indices, times, steps = np.array([(one.series, one.time(self.lead), one.steps) for one in trajectories]).T
         analyses = self.samples.read(indices[steps == 0], times[steps == 0])
-        return Batch(trajectories, places, chance, analyses, self.samples.read(indices, times + LEAD_HOURS))
+        return Batch(trajectories, places, chance, analyses, self.samples.read(indices, times + self.lead))
 
     def _predict(self, runner: nn.Module, states: Tensor, batch: Batch) -> Tensor:
-        times = np.array([one.time for one in batch.trajectories])
-        return runner(states.to(self.device), *calendar(times, self.device), self._tensor(batch.chance))
+        times = np.array([one.time(self.lead) for one in batch.trajectories])
+        outside = given(times + self.lead) if (given := self._given(times)) else None
+        return runner(states.to(self.device), *calendar(times, self.device), self._tensor(batch.chance), outside)
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
         for draw in draws:
-            yield self._reader(
-                [Trajectory(*self.samples.draw(*pair)) for pair in zip(*draw, strict=True)], [], draw
-            )
+            yield self._reader([Trajectory(*start) for start in self._starts(draw)], [], draw)
+
+    def _starts(self, draw: Draw) -> list[tuple[int, int]]:
+        return [self.samples.draw(slot, random) for slot, random in zip(draw.slots, draw.randoms, strict=True)]
 
     def losses(self, batch: Batch, runner: nn.Module) -> Tensor:
         return self._error(self._predict(runner, torch.from_numpy(batch.analyses), batch), batch.targets)
@@ -107,9 +118,10 @@ class SingleStep(Objective):
     def validation_losses(self, indices: Sequence[int]) -> Tensor:
         times, steps = self.validation_starts[list(indices)], self.validation_steps
         total = torch.zeros(len(times), device=self.device)
-        for k, state in enumerate(rollout(self.model, self.validation.read(times), times, steps), start=1):
+        states = rollout(self.model, self.validation.read(times), times, steps, self._given(times))
+        for k, state in enumerate(states, start=1):
             stop_point()
-            total += self._error(state, self.validation.read(times + k * LEAD_HOURS)) / k
+            total += self._error(state, self.validation.read(times + k * self.lead)) / k
         return total / sum(1 / k for k in range(1, steps + 1))
 
 
@@ -132,7 +144,7 @@ class Replay(SingleStep):
 
     def _successor(self, trajectory: Trajectory) -> Trajectory | None:
         after = replace(trajectory, steps=trajectory.steps + 1)
-        goes_on = self.samples.series[after.series].has([after.time + LEAD_HOURS])[0]
+        goes_on = self.samples.series[after.series].has([after.time(self.lead) + self.lead])[0]
         return after if goes_on and after.steps < self.settings.horizon else None
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
@@ -140,7 +152,7 @@ class Replay(SingleStep):
         foreseen: dict[Place, Trajectory | None] = {place: entry[0] for place, entry in self.buffers.items()}
         for draw in draws:
             places, chosen = [], []
-            for slot, random in zip(*draw, strict=True):
+            for slot, random in zip(draw.slots, draw.randoms, strict=True):
                 places.append(place := (slot, int(random.integers(self.settings.buffer))))
                 chosen.append(foreseen.get(place) or Trajectory(*self.samples.draw(slot, random)))
                 foreseen[place] = self._successor(chosen[-1])

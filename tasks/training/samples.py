@@ -9,13 +9,11 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.periods import split_by_calendar
 from baguan.storage.series import Series
 from baguan.storage.ssd import SsdTier
-from baguan.tasks.statistics.stage import LEAD_HOURS
 
 
-def starts_with_targets(series: Series, steps: int = 1) -> np.ndarray:
-    """The times from which the series goes on for `steps` leads without a gap."""
-    later = [series.has(series.times + LEAD_HOURS * step) for step in range(1, steps + 1)]
-    return series.times[np.all(later, axis=0)]
+def starts_with_targets(series: Series, offsets: Sequence[int]) -> np.ndarray:
+    """The times at which the series also has each of these hours later."""
+    return series.times[np.all([series.has(series.times + hours) for hours in offsets], axis=0)]
 
 
 def spread(times: np.ndarray, most: int) -> np.ndarray:
@@ -26,17 +24,18 @@ def spread(times: np.ndarray, most: int) -> np.ndarray:
 
 
 class Samples:
-    """A sample is a series and a start in it, so it never spans a gap, two archives or two periods."""
+    """A sample is a series and a start in it, so it never spans two archives or two periods. Its targets
+    lie `offsets` hours later."""
 
-    def __init__(self, series: Sequence[Series], partitions: int) -> None:
+    def __init__(self, series: Sequence[Series], partitions: int, offsets: Sequence[int] = (6,)) -> None:
         self.series = series
         months = [
             np.stack([np.full_like(times, index), times], axis=1)
             for index, one in enumerate(series)
-            for times in split_by_calendar(starts_with_targets(one), "M").values()
+            for times in split_by_calendar(starts_with_targets(one, offsets), "M").values()
         ]
         if not months:
-            raise BaguanError(f"`periods.train` has no two times {LEAD_HOURS} hours apart. Make it longer.")
+            raise BaguanError(f"`periods.train` has no two times {max(offsets)} hours apart. Make it longer.")
         if len(months) < partitions:
             raise BaguanError(
                 f"There are {len(months)} months of training data for {partitions} partitions. "
@@ -51,12 +50,12 @@ class Samples:
         """By partition, so that the ranks of a node share as few as they can."""
         return sorted(range(batch), key=lambda slot: slot % len(self.partitions))
 
-    def keep_to(self, slots: Sequence[int], horizon: int) -> None:
-        """Read nothing but these slots' partitions, and the targets up to `horizon` leads beyond their months."""
+    def keep_to(self, slots: Sequence[int], reach: Sequence[int]) -> None:
+        """Read nothing but these slots' partitions, and the targets so many hours beyond their months."""
         starts = np.concatenate([self.partitions[i] for i in {slot % len(self.partitions) for slot in slots}])
         self.readers = {}
         for index in np.unique(starts[:, 0]).tolist():
-            times = np.unique(starts[starts[:, 0] == index, 1:] + LEAD_HOURS * np.arange(horizon + 1))
+            times = np.unique(starts[starts[:, 0] == index, 1:] + np.array([0, *reach]))
             self.readers[index] = replace(self.series[index], times=times[self.series[index].has(times)])
 
     @property

@@ -1,9 +1,20 @@
 """The settings of the trainer, and of the forecaster and its three stages."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from baguan.models.calendar import CalendarKind
+from baguan.tasks.ingest.settings import as_list
 from baguan.tasks.settings import Settings
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -36,14 +47,14 @@ class ForecasterNetwork(Settings):
     )
     max_tokens: PositiveInt = Field(description="Used by `patch: auto`.")
     width: PositiveInt = Field(description="The backbone's width, C.")
-    depth: PositiveInt = Field(description="Swin V2 blocks.")
+    depth: PositiveInt = Field(description="Swin V2 blocks, or the ViT blocks of Baguan's encoder.")
     heads: PositiveInt = Field(description="Attention heads.")
     window: tuple[PositiveInt, PositiveInt] = Field(description="Rows and columns of tokens in a window.")
     token_width: PositiveInt = Field(description="The width of each variable's token.")
     group_queries: PositiveInt = Field(description="Queries for each group of variables.")
     ensemble_queries: PositiveInt = Field(description="Queries across the groups.")
     drop_path: Share = Field(description="The chance of dropping a branch of the last block.")
-    calendar: Literal["tables", "harmonics"] = Field(description="Day and hour tables, or smooth features.")
+    calendar: CalendarKind = Field(description="Day and hour tables, smooth features, or nothing.")
     increments: Literal["state", "own"] = Field(
         description="Scale increments and the loss by the state's deviation, or by the increments' own."
     )
@@ -55,6 +66,53 @@ class ForecasterNetwork(Settings):
     def _heads_divide_width(self) -> "ForecasterNetwork":
         if self.width % self.heads:
             raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
+        return self
+
+
+class DecoderSettings(Settings):
+    width: PositiveInt = Field(description="The cross-self decoder's width.")
+    depth: PositiveInt = Field(description="Its blocks.")
+    heads: PositiveInt = Field(description="Its attention heads.")
+    shortcut: bool = Field(description="Each token starts from the first frame's at its place, not from nothing.")
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "DecoderSettings":
+        if self.width % self.heads:
+            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
+        return self
+
+
+class BaguanSettings(Settings):
+    """What only the Baguan recipe has."""
+
+    decoder: DecoderSettings
+    pretraining: Literal["siamese", "mae", "none"] = Field(description="Siamese MAE, plain MAE, or no first stage.")
+    mask_ratio: float = Field(gt=0, lt=1, description="The share of the target frame's patches that is hidden.")
+    leads: Annotated[list[Literal[1, 6, 24]], BeforeValidator(as_list)] = Field(
+        min_length=1, description="In hours; each gets a model of its own."
+    )
+    iterations: dict[PositiveInt, PositiveInt] = Field(
+        description="For each lead, the most steps that are unrolled."
+    )
+    members: int = Field(ge=1, le=64, description="The most combinations of leads in the ensemble.")
+    extra_steps: NonNegativeInt = Field(description="How many more steps than the shortest a combination may take.")
+    downstream: Annotated[list[Literal["regional", "subseasonal"]], BeforeValidator(as_list)] = Field(
+        description="Further models to make from these."
+    )
+    regional: Optimisation
+    subseasonal: Optimisation
+
+    @field_validator("leads", "downstream")
+    @classmethod
+    def _in_order(cls, values: list[Any]) -> list[Any]:
+        return sorted(set(values))
+
+    @model_validator(mode="after")
+    def _leads_suffice(self) -> "BaguanSettings":
+        if lacking := set(self.leads) - set(self.iterations):
+            raise ValueError(f"`iterations` has nothing for the lead {lacking.pop()}")
+        if "regional" in self.downstream and 6 not in self.leads:
+            raise ValueError("the regional model needs 6 among `leads`")
         return self
 
 
@@ -74,3 +132,16 @@ class ForecasterSettings(Settings):
             if getattr(self, name).batch % self.partitions:
                 raise ValueError(f"`{name}.batch` must be a multiple of `partitions` ({self.partitions})")
         return self
+
+
+class Architecture(Settings):
+    """All that a stored model needs, besides its channels and grid, to be built again."""
+
+    recipe: Literal["baguanhr", "baguan"] = "baguanhr"
+    network: ForecasterNetwork
+    decoder: DecoderSettings | None = None
+    lead_hours: int = 6
+    role: Literal["forecast", "siamese", "mae", "regional", "subseasonal"] = "forecast"
+
+    def changed(self, **changes: Any) -> "Architecture":
+        return self.model_copy(update=changes)

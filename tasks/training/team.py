@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from baguan.models.swin import SwinBlock
+from baguan.models.speed import Block
 from baguan.storage.checkpoints import Tensors
 from baguan.tasks.settings import Runtime
 
@@ -59,7 +59,7 @@ class Team:
         from torch.distributed.fsdp import fully_shard
 
         mesh = dist.init_device_mesh(self.device.type if self.device else "cpu", (self.size,))
-        for part in [*(module for module in model.modules() if isinstance(module, SwinBlock)), model]:
+        for part in [*(module for module in model.modules() if isinstance(module, Block)), model]:
             fully_shard(part, mesh=mesh, reshard_after_forward=True)
         return model
 

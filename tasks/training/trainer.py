@@ -106,7 +106,7 @@ class Trainer:
         for step in range(first_step, self.settings.steps):
             for first in range(0, len(self.slots), self.at_once):
                 slots = self.slots[first : first + self.at_once]
-                yield Draw(slots, [np.random.default_rng([*self.seed, step, slot]) for slot in slots])
+                yield Draw(slots, [np.random.default_rng([*self.seed, step, slot]) for slot in slots], step)
 
     def _prefetcher(self) -> Prefetcher:
         batch_bytes = self.objective.sample_bytes * self.at_once
@@ -129,9 +129,10 @@ class Trainer:
         for first in range(0, len(self.slots), self.at_once):
             stop_point()
             with accumulating(self.runner, is_last=first + self.at_once >= len(self.slots)):
-                loss = self.objective.losses(self._next_batch(), self.runner).sum() / settings.batch
-                (loss * team.size).backward()  # The ranks' gradients are averaged.
-            total += loss.item()
+                for losses in self.objective.losses_in_parts(self._next_batch(), self.runner):
+                    loss = losses.sum() / settings.batch
+                    (loss * team.size).backward()  # The ranks' gradients are averaged.
+                    total += loss.item()
         norm = whole(nn.utils.clip_grad_norm_(self.optimisers.parameters, settings.clip, foreach=True)).item()
         total, waited = team.sum(total, self._batches.seconds_waited - waited)
         rate, finite = learning_rate(settings, progress.step), math.isfinite(total) and math.isfinite(norm)

@@ -70,14 +70,14 @@ class OutsideForecast(Predictor):
     def _forecasts(self) -> ForecastFiles:
         return ForecastFiles([*self.files.paths, *self._addresses], self.recogniser)
 
-    def starts(self, candidates: np.ndarray) -> np.ndarray:
+    def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
         return np.intersect1d(candidates, self._forecasts.starts)
 
     @cached_property
     def _survey(self) -> tuple[Grid, list[Channel]]:
         """The grid to read it on, and our channels that it has, going by a few of its starts."""
         experiment, everything = self.experiment, self._forecasts.starts
-        if not len(starts := self.starts(self.period.times(START_EVERY_HOURS))):
+        if not len(starts := np.intersect1d(self.period.times(START_EVERY_HOURS), everything)):
             span = (
                 f"They run from {format_time(everything[0])} to {format_time(everything[-1])}"
                 if len(everything)

@@ -30,7 +30,8 @@ class Case:
     """Some starts of one model at one lead. What is measured for a start without an analysis is dropped.
 
     `states` is (starts, channels, rows, cols), and `valid` (channels, rows, cols) is where points count.
-    `verified_at` are the valid times, with another in place of each that has no analysis.
+    `verified_at` are the valid times, with another in place of each that has no analysis. An ensemble's
+    `states` are the mean of its `members`.
     """
 
     starts: np.ndarray
@@ -42,6 +43,7 @@ class Case:
     verified_at: np.ndarray
     analyses: StatesAt
     climatology: StatesAt
+    members: Tensor | None = None
 
     def __contains__(self, name: str) -> bool:
         return any(channel.name == name for channel in self.channels)

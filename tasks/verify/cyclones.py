@@ -62,7 +62,7 @@ class Cyclones:
     def __call__(self, case: Case) -> Records:
         if list(self._trackers) != (starts := case.starts.tolist()):
             self._trackers = {t: [self.best.tracker(sid, t) for sid in self.best.active(t)] for t in starts}
-        if "msl" not in case or not any(self._trackers.values()):
+        if "msl" not in case or case.lead % 6 or not any(self._trackers.values()):
             return
         pressure, windy = case.forecast("msl"), "u10" in case and "v10" in case
         speed = np.hypot(case.forecast("u10"), case.forecast("v10")) if windy else [None] * len(starts)

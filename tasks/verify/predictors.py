@@ -12,10 +12,9 @@ from baguan.storage.periods import Period
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import Experiment
+from baguan.tasks.forecast.ensemble import Ensemble, Pruning, mean_of
 from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
-from baguan.tasks.forecast.rollout import rollout
 from baguan.tasks.interruption import stop_point
-from baguan.tasks.statistics.stage import LEAD_HOURS
 from baguan.tasks.superres.coarse import interpolate, paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 from baguan.tasks.superres.synthesis import super_resolve
@@ -23,6 +22,7 @@ from baguan.tasks.training.stage import ForecasterJob
 from baguan.tasks.verify.cases import StatesAt
 
 # From starts to their states (starts, channels, rows, cols) at each lead, or None at one that it lacks.
+# An ensemble gives its members, along a first axis.
 Predict = Callable[[np.ndarray], Iterator[Tensor | None]]
 
 
@@ -39,14 +39,16 @@ class Predictor(ABC):
         """Of the states that it gives."""
         return self.experiment.channels
 
-    def starts(self, candidates: np.ndarray) -> np.ndarray:
+    def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
         return candidates
 
-    def truth(self, period: Period) -> Series:
-        return self.experiment.real(period)
+    def truth(self, analyses: Series, period: Period) -> Series:
+        """The times at which it can be verified."""
+        return analyses
 
-    def leads(self, max_lead_hours: int) -> list[int]:
-        return list(range(LEAD_HOURS, max_lead_hours + 1, LEAD_HOURS))
+    def leads(self, scored: list[int]) -> list[int]:
+        """Those of the evaluation's leads at which it gives states."""
+        return scored
 
     def inputs(self, period: Period) -> Any:
         """What decides its predictions, besides the truth and the statistics."""
@@ -74,25 +76,47 @@ class Climatology(Predictor):
 
 
 class Trained(Predictor):
-    def __init__(self, name: str, job: ForecasterJob, tracked: bool) -> None:
-        super().__init__(name, job.experiment)
-        self.job, self.tracked = job, tracked
+    """The mean of the routes through one or several finished models."""
+
+    def __init__(
+        self, name: str, jobs: Sequence[ForecasterJob], pruning: Pruning | None = None, tracked: bool = False
+    ) -> None:
+        super().__init__(name, jobs[0].experiment)
+        self.jobs, self.tracked = {job.architecture.lead_hours: job for job in jobs}, tracked
+        self.pruning = pruning if pruning and len(jobs) > 1 else Pruning()
+
+    def leads(self, scored: list[int]) -> list[int]:
+        return [lead for lead in scored if any(lead % own == 0 for own in self.jobs)]
 
     def inputs(self, period: Period) -> Any:
-        return [self.job.output.digest(WEIGHTS), self.job.settings.network.model_dump(mode="json")]
+        models = [
+            [job.output.digest(WEIGHTS), job.architecture.model_dump(mode="json")] for job in self.jobs.values()
+        ]
+        return [models, vars(self.pruning)]
+
+    def ensemble(self) -> Ensemble:
+        runtime = self.experiment.runtime
+        return Ensemble(
+            {lead: load_forecaster(job.output, runtime) for lead, job in self.jobs.items()}, self.pruning
+        )
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        model = load_forecaster(self.job.output, self.experiment.runtime).model
-        return lambda starts: rollout(model, truth.read(starts), starts, len(leads))
+        ensemble = self.ensemble()
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            members = ensemble.forecast(truth.read(starts), starts, leads)
+            return members if self.pruning.members > 1 else map(mean_of, members)
+
+        return predict
 
 
 class Bicubic(Predictor):
     """The coarse analysis on the fine grid, so scored at lead 0."""
 
-    def truth(self, period: Period) -> Series:
+    def truth(self, analyses: Series, period: Period) -> Series:
         return paired_series(self.experiment, period)[1]
 
-    def leads(self, max_lead_hours: int) -> list[int]:
+    def leads(self, scored: list[int]) -> list[int]:
         return [0]
 
     def inputs(self, period: Period) -> Any:
@@ -120,8 +144,8 @@ class Bicubic(Predictor):
 
 
 class SuperResolved(Bicubic):
-    def __init__(self, name: str, jobs: Sequence[SuperresJob]) -> None:
-        super().__init__(name, jobs[0].experiment)
+    def __init__(self, name: str, experiment: Experiment, jobs: Sequence[SuperresJob]) -> None:
+        super().__init__(name, experiment)
         self.jobs = jobs
 
     def inputs(self, period: Period) -> Any:

@@ -23,10 +23,12 @@ from baguan.tasks.verify.cyclones import FIX_COLUMNS, FOUND, AnalysisTracksJob, 
 from baguan.tasks.verify.extremes import extreme_metrics
 from baguan.tasks.verify.metrics import error_metrics
 from baguan.tasks.verify.physics import physics_metrics
+from baguan.tasks.verify.probabilistic import ensemble_metrics
 from baguan.tasks.verify.records import RecordReader
 from baguan.tasks.verify.spectra import wavelengths_km
 from baguan.tasks.verify.stage import ScoreJob
 from baguan.tasks.verify.stations import station_metrics
+from baguan.tasks.verify.temporal import temporal_correlation
 
 SCORES, DIFFERENCES, SPECTRA, TRACKS = "scores.csv", "differences.csv", "spectra.csv", "tracks.csv"
 _KEYS = ["model", "variable", "region", "lead_hours", "metric"]
@@ -36,6 +38,7 @@ _FAMILIES: dict[str, Callable[[np.ndarray], Metrics]] = {
     "extremes": extreme_metrics,
     "stations": station_metrics,
     "physics": physics_metrics,
+    "ensemble": ensemble_metrics,
 }
 _CYCLONE_ERRORS = {"track_error": "km", "pressure_error": "Pa", "wind_error": "m s-1"}
 
@@ -91,6 +94,17 @@ def _differences(subject: Subject, sums: Sums, ours: str) -> Iterator[pd.DataFra
             ).assign(reference=other)
 
 
+def _temporal_scores(subject: Subject, sums: Sums) -> Iterator[pd.DataFrame]:
+    for model, (total,) in sums.items():
+        values, starts = (
+            temporal_correlation(total)[:, None],
+            total[..., 0].max(axis=1, keepdims=True).round().astype(int),
+        )
+        yield _frame(
+            subject._replace(places=("all",)), model, "temporal_correlation", None, value=values, starts=starts
+        )
+
+
 def _skill_horizons(scores: pd.DataFrame) -> pd.DataFrame:
     """The first lead at which a model's RMSE is no lower than climatology's, if there is one."""
     rmse = scores[scores.metric == "rmse"]
@@ -110,11 +124,19 @@ def _cyclone_scores(tracks: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 
 class ScorecardJob(OutputJob):
-    """`ours` are the models whose difference from each other one gets an interval."""
+    """`ours` are the models whose difference from each other one gets an interval. The scores and differences of
+    `others`, which are on another grid or of other quantities, are appended."""
 
-    def __init__(self, scored: Sequence[ScoreJob], ours: Sequence[str], analysis: AnalysisTracksJob | None) -> None:
-        super().__init__(scored[0].root, Stage.EVALUATE, "scorecard")
-        self.scored, self.ours, self.analysis = scored, ours, analysis
+    def __init__(
+        self,
+        scored: Sequence[ScoreJob],
+        ours: Sequence[str],
+        analysis: AnalysisTracksJob | None = None,
+        others: Sequence["ScorecardJob"] = (),
+        subject: str = "scorecard",
+    ) -> None:
+        super().__init__(scored[0].root, Stage.EVALUATE, subject)
+        self.scored, self.ours, self.analysis, self.others = scored, ours, analysis, others
         self.experiment, self.verification = scored[0].experiment, scored[0].verification
 
     def __contains__(self, model: str) -> bool:
@@ -125,7 +147,7 @@ class ScorecardJob(OutputJob):
 
     def inputs(self) -> dict[str, Any]:
         settings = self.verification.settings
-        jobs: list[OutputJob] = [*self.scored, *filter(None, [self.analysis])]
+        jobs: list[OutputJob] = [*self.scored, *filter(None, [self.analysis]), *self.others]
         labels = [settings.period, str(self.verification.period), self.experiment.data_label]
         tracks = self.analysis and self.analysis.best.output.digest()
         return {job.subject: job.output.digest() for job in jobs} | {
@@ -156,6 +178,9 @@ class ScorecardJob(OutputJob):
         scored = {subject: sums[subject] for subject in subjects if subject.family in _FAMILIES}
         scores = pd.concat(frame for pair in scored.items() for frame in _scores(*pair))
         tables = [scores, _skill_horizons(scores)]
+        tables += [
+            frame for one in subjects if one.family == "temporal" for frame in _temporal_scores(one, sums[one])
+        ]
         if best:
             found = pd.DataFrame(fixes, columns=FIX_COLUMNS).astype(dict.fromkeys(FIX_COLUMNS[4:], float))
             tracks = best.verified(found.astype({"sid": str, "start": int, "lead_hours": int}))
@@ -186,6 +211,8 @@ class ScorecardJob(OutputJob):
 
     def _write(self, name: str, table: pd.DataFrame) -> None:
         table = table.assign(data=self.experiment.data_label)
+        if self.others and name in (SCORES, DIFFERENCES):
+            table = pd.concat([table, *(read_scores(other, name) for other in self.others)])
         self.output.write(name, table.to_csv(index=False, float_format="%.7g").encode())
 
     def _write_tracks(self, tracks: pd.DataFrame) -> None:

@@ -11,7 +11,7 @@ from baguan.tasks.settings import Settings
 
 _OWN_NAMES = r"(forecaster|pretrain|finetune|rollout|persistence|climatology|bicubic|superres|analysis|scorecard)"
 _TAKEN = {
-    "baselines": rf"{_OWN_NAMES}|(ensemble|regional|interpolated|subseasonal|percentiles).*",
+    "baselines": rf"{_OWN_NAMES}|(alone_|regional|interpolated|subseasonal|percentiles).*",
     "regions": "all|stations",
 }
 

@@ -12,11 +12,12 @@ from baguan.models.pieces import pieces_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time
 from baguan.storage.series import Series, hold_within
+from baguan.tasks.forecast.ensemble import mean_of
 from baguan.tasks.interruption import stop_point, stoppable
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
-from baguan.tasks.statistics.stage import Climatologies, Statistics
+from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.verify.cases import Case
 from baguan.tasks.verify.predictors import Predictor
 from baguan.tasks.verify.records import START_EVERY_HOURS, RecordWriter
@@ -33,20 +34,25 @@ class ScoreJob(OutputJob):
         super().__init__(statistics.experiment.root, Stage.EVALUATE, predictor.name)
         self.experiment, self.predictor, self.statistics = statistics.experiment, predictor, statistics
         self.verification, self.period = verification, verification.period
-        self.leads = predictor.leads(verification.settings.max_lead_hours)
+        self.leads = predictor.leads(verification.leads)
+        # Records span all leads, so that those of a model with only some line up with the others'.
+        self.recorded = self.leads if self.leads == [0] else verification.leads
+
+    def _truth(self) -> Series:
+        return self.predictor.truth(self.verification.analyses(self.statistics), self.period)
 
     def inputs(self) -> dict[str, Any]:
         return {
             "statistics": [[*job.channel.meaning(), job.output.digest()] for job in self.statistics.jobs],
             "model": self.predictor.inputs(self.period),
-            "truth": self.predictor.truth(self.period).digest(),
+            "truth": self._truth().digest(),
             "period": str(self.period),
-            "leads": self.leads,
+            "leads": [self.leads, self.recorded],
             **self.verification.inputs(self.leads, self.predictor.tracked),
         }
 
     def _starts(self, truth: Series) -> np.ndarray:
-        starts = self.predictor.starts(truth.times[truth.times % START_EVERY_HOURS == 0])
+        starts = self.predictor.starts(truth.times[truth.times % START_EVERY_HOURS == 0], self.period)
         starts = starts[np.any([truth.has(starts + lead) for lead in self.leads], axis=0)]
         if not len(starts):
             raise BaguanError(
@@ -57,7 +63,7 @@ class ScoreJob(OutputJob):
 
     def build(self, reporter: Reporter) -> None:
         channels = self.predictor.channels(self.period)
-        truth = replace(self.predictor.truth(self.period), channels=channels)
+        truth = replace(self._truth(), channels=channels)
         writer, starts = RecordWriter(self.output, self.checkpoints, self.period), self._starts(truth)
         if writer.resume(reporter.warn):
             reporter.info(f"Resumed after {(starts <= writer.done).sum()} of {len(starts)} starts.")
@@ -84,10 +90,11 @@ class ScoreJob(OutputJob):
         budget, channels = self.experiment.runtime.memory_gb * 1e9, truth.channels
         statistics = replace(self.statistics, jobs=[job for job in self.statistics.jobs if job.channel in channels])
         hold_within([truth], budget)
-        climatology, valid = Climatologies(statistics, budget).at, statistics.all_valid()
+        climatology, valid = self.verification.climatology(statistics), statistics.all_valid()
         predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
         measures = self.verification.measures(self.leads, self.predictor.tracked)
-        pictured_lead = max(lead for lead in self.leads if lead <= _EXAMPLE_LEAD and truth.has(starts + lead).any())
+        verified = [lead for lead in self.leads if truth.has(starts + lead).any()]
+        pictured_lead = max((lead for lead in verified if lead <= _EXAMPLE_LEAD), default=verified[0])
         pictured_start = starts[truth.has(starts + pictured_lead)][0]
 
         def measure(batch: np.ndarray) -> None:
@@ -99,14 +106,26 @@ class ScoreJob(OutputJob):
                 states, known = next(forecasts), truth.has(batch + lead)
                 if states is None or not known.any():
                     continue
+                members, states = (states, mean_of(states)) if states.ndim == 5 else (None, states)
                 times = np.where(known, batch + lead, batch[known][0] + lead)
-                case = Case(batch, lead, tuple(self.leads), channels, states, valid, times, truth.read, climatology)
+                case = Case(
+                    batch,
+                    lead,
+                    tuple(self.recorded),
+                    channels,
+                    states,
+                    valid,
+                    times,
+                    truth.read,
+                    climatology,
+                    members,
+                )
                 self._require_finite(case)
                 for subject, records in (pair for one in measures for pair in one(case)):
                     writer.add(subject, batch[known], lead, records[known])
                 if lead == pictured_lead and pictured_start in batch:
                     self._keep_example(case, int(np.searchsorted(batch, pictured_start)))
-                del states, case
+                del states, members, case
 
         return measure
 

@@ -17,6 +17,8 @@ class Stations:
         self.job, self.sites = job, Sites(job.grid, *job.places())
 
     def __call__(self, case: Case) -> Records:
+        if case.lead % 6:
+            return
         times, positions = np.unique(case.verified_at, return_inverse=True)
         reports = self.job.at(times)[positions]
         for index, (quantity, units) in enumerate(QUANTITIES.items()):

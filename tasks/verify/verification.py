@@ -6,14 +6,17 @@ from functools import cached_property, partial
 from typing import Any
 
 from baguan.storage.periods import Period
+from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import Experiment
 from baguan.tasks.observations.stage import BestTracksJob, StationsJob
-from baguan.tasks.verify.cases import Measure
+from baguan.tasks.statistics.stage import Climatologies, Statistics
+from baguan.tasks.verify.cases import Measure, StatesAt
 from baguan.tasks.verify.cyclones import BestTracks, Cyclones
 from baguan.tasks.verify.extremes import Extremes, PercentilesJob
 from baguan.tasks.verify.metrics import errors
 from baguan.tasks.verify.physics import physics
+from baguan.tasks.verify.probabilistic import ensemble
 from baguan.tasks.verify.regions import Regions
 from baguan.tasks.verify.settings import EvaluateSettings, Extreme
 from baguan.tasks.verify.spectra import spectra
@@ -26,6 +29,19 @@ class Verification:
     settings: EvaluateSettings
     stations: StationsJob | None
     best_tracks: BestTracksJob | None
+    shortest_lead: int = 6
+
+    @property
+    def leads(self) -> list[int]:
+        """Every 6 hours that the models can reach, and 1 and 3 hours too if they can."""
+        leads = [1, 3, *range(6, self.settings.max_lead_hours + 1, 6)]
+        return [lead for lead in leads if lead % self.shortest_lead == 0]
+
+    def analyses(self, statistics: Statistics) -> Series:
+        return self.experiment.real(self.period)
+
+    def climatology(self, statistics: Statistics) -> StatesAt:
+        return Climatologies(statistics, self.experiment.runtime.memory_gb * 1e9).at
 
     @property
     def period(self) -> Period:
@@ -78,4 +94,4 @@ class Verification:
             return [*measures, partial(physics, grid, self.settings.physics_levels)]
         if self.best_tracks and tracked:
             measures.append(Cyclones(BestTracks(self.best_tracks.fixes(), grid)))
-        return [*measures, Extremes(self.extremes, self.percentiles, self.regions)]
+        return [*measures, partial(ensemble, self.regions), Extremes(self.extremes, self.percentiles, self.regions)]

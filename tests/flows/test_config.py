@@ -118,7 +118,8 @@ def test_the_paper_preset_inherits_nothing_from_small():
         return {key for name, value in settings.items() for key in keys(value, f"{prefix}.{name}")}
 
     small, paper = (keys(yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())) for name in ("small", "paper"))
-    assert small <= paper
+    shared = (".baguan", ".for_baguan", ".evaluate.extremes", ".evaluate.pictured")
+    assert {key for key in small if not key.startswith(shared)} <= paper
 
 
 def test_the_reference_names_every_setting():

@@ -11,6 +11,7 @@ from baguan.models.speed import accelerate
 from baguan.models.swin import SwinBlock
 from baguan.storage.grid import Grid
 from baguan.tasks.forecast.model_files import build_forecaster
+from baguan.tasks.training.settings import Architecture
 
 PAPER = load_config("paper")
 NARROW = {
@@ -36,13 +37,20 @@ def awake(module):
 
 def narrow(grid, **changes):
     return awake(
-        build_forecaster(PAPER.forecaster.network.model_copy(update=NARROW | changes), PAPER.channels(), 6, grid)
+        build_forecaster(
+            Architecture(network=PAPER.forecaster.network.model_copy(update=NARROW | changes)),
+            PAPER.channels(),
+            6,
+            grid,
+        )
     )
 
 
 def test_the_paper_forecaster_has_the_derived_size():
     with torch.device("meta"):
-        model = build_forecaster(PAPER.forecaster.network, PAPER.channels(), 6, Grid.whole_globe(0.1))
+        model = build_forecaster(
+            Architecture(network=PAPER.forecaster.network), PAPER.channels(), 6, Grid.whole_globe(0.1)
+        )
     assert sum(parameter.numel() for parameter in model.parameters()) == 815_477_888
     assert model.network.shape.tokens == (200, 400)
     assert [len(group) for group in model.network.shape.groups] == [9, 7] * 5 + [15, 6]

@@ -53,6 +53,20 @@ class Recorder(Reporter):
     warn = info
 
 
+class Stop(Exception):
+    pass
+
+
+class StopAt(Recorder):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def progress(self, done, total, note=""):
+        if done == self.step:
+            raise Stop
+
+
 def simulated_dataset(grid, period, names=VARIABLES, like_era5=False):
     world, times = atmosphere(grid, like_era5), Period.parse(period).times(6)
     fields = {

@@ -55,6 +55,7 @@ SAVED = {
     "offsets": dated("2024-01-15T07:00:00+01:00", "2024-01-02 02:00 UTC+2"),
     "serial numbers": dated("45306.25", "45293"),
     "compact": dated("2024011506", "20240102000000"),
+    "compact as numbers": dated("2024011506.0", '"20,240,102,000,000"'),
     "date apart": dated("2024-01-15,6", "2024-01-02,00:00").replace("time", "Date,Hour"),
     "other units": CLEAN.replace("(C)", "[°F]")
     .replace("-3.5,5", "25.7,18")

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import Recorder, wait_for
+from tiny import Recorder, Stop, StopAt, wait_for
 
 from baguan.flows.loading import load_config
 from baguan.storage.checkpoints import Checkpoints
@@ -27,20 +27,6 @@ from baguan.tasks.training.trainer import Trainer
 
 DEMO = load_config("demo")
 EVERY_STEP = "runtime.checkpoint_seconds=0"
-
-
-class Stop(Exception):
-    pass
-
-
-class StopAt(Recorder):
-    def __init__(self, step):
-        super().__init__()
-        self.step = step
-
-    def progress(self, done, total, note=""):
-        if done == self.step:
-            raise Stop
 
 
 class Line(Objective):
@@ -188,7 +174,7 @@ def test_no_sample_spans_a_gap_and_slots_keep_to_their_partitions():
 
 def test_replay_weighs_the_kth_lead_by_one_over_k_and_replaces_at_the_horizon(finished_once, monkeypatch):
     pipeline = finished_once.pipeline("forecaster.rollout.buffer=1")
-    model = load_forecaster(pipeline.forecasters[Stage.FINETUNE].output, pipeline.config.runtime).model
+    model = load_forecaster(pipeline.forecasters[Stage.FINETUNE].output, pipeline.config.runtime)
     series = pipeline.experiment.real(pipeline.periods.train)
     series.hold()
     replay = Replay(model, Samples([series], 1), series, pipeline.config.forecaster.rollout, True)

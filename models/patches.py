@@ -1,0 +1,108 @@
+"""What both forecasting networks share: from fields to a token for each patch, and back."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from baguan.models.calendar import CalendarEmbedding, CalendarKind
+from baguan.models.embedding import HierarchicalEmbedding
+from baguan.models.pieces import pieces_of
+
+
+@dataclass(frozen=True)
+class PatchShape:
+    grid: tuple[int, int]
+    periodic: bool
+    groups: Sequence[Sequence[int]]
+    outputs: int
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    token_width: int
+    group_queries: int
+    ensemble_queries: int
+    calendar: CalendarKind
+    last_row: Literal["pad", "copy"]
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """With `last_row: copy`, a single row beyond whole patches (1801 = 200 × 9 + 1) gets no tokens."""
+        rows, cols = self.grid
+        spare = self.last_row == "copy" and rows > self.patch and rows % self.patch == 1
+        return math.ceil((rows - spare) / self.patch), math.ceil(cols / self.patch)
+
+
+def _waves(tokens: tuple[int, int], width: int, periodic: bool) -> Tensor:
+    """Plane waves (rows, cols, width), from which attention can tell near from far before it has learned."""
+    rows, cols = tokens
+    pairs = (width + 1) // 2
+    wavenumbers = torch.randn(2, pairs) * torch.logspace(-1.3, 0.1, pairs)
+    if periodic:
+        wavenumbers[1] = (wavenumbers[1] * cols / (2 * math.pi)).round() * 2 * math.pi / cols
+    phase = torch.arange(rows)[:, None, None] * wavenumbers[0] + torch.arange(cols)[:, None] * wavenumbers[1]
+    return torch.cat([phase.sin(), phase.cos()], dim=-1)[..., :width].contiguous()
+
+
+class PatchNetwork(nn.Module):
+    """A subclass adds its blocks, `encode`, and a `head` from its last tokens to the points of all outputs."""
+
+    head: nn.Linear
+
+    def __init__(self, shape: PatchShape) -> None:
+        super().__init__()
+        self.shape = shape
+        sizes = (shape.token_width, shape.group_queries, shape.ensemble_queries, shape.width)
+        self.embedding = HierarchicalEmbedding(shape.groups, shape.patch**2, *sizes)
+        self.positions = nn.Parameter(0.5 * _waves(shape.tokens, shape.width, shape.periodic))
+        self.calendar = CalendarEmbedding(shape.width, shape.calendar)
+
+    def add_head(self, width: int) -> None:
+        self.head = nn.Linear(width, self.shape.outputs * self.shape.patch**2, bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
+        """To the tokens that `decode` reads. `chance`: (batch, depth, 2), see `SwinBlock`."""
+        raise NotImplementedError
+
+    def tokenise(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor) -> Tensor:
+        """The inputs in consecutive `pieces` (batch, channels, rows, cols) to (batch, down, across, width)."""
+        (down, across), patch, first = self.shape.tokens, self.shape.patch, 0
+        patches = self.positions.new_empty(len(day), down, across, len(self.embedding.patch_bias), patch, patch)
+        for fields in (fields for fields in pieces if fields.shape[1]):
+            fields = _extend(fields[:, :, : down * patch], down * patch, across * patch, self.shape.periodic)
+            cut = rearrange(fields, "b c (h p) (w q) -> b h w c p q", p=patch, q=patch)
+            patches[:, :, :, first : first + fields.shape[1]] = cut
+            first += fields.shape[1]
+        tokens = self._embedded(patches.flatten(0, 2).flatten(2)).reshape(len(day), down, across, -1)
+        del patches
+        return tokens + self.positions + self.calendar(day, hour)[:, None, None]
+
+    def _embedded(self, patches: Tensor) -> Tensor:
+        """On a large grid in parts, whose copies of the patches are made again for the backward pass."""
+        parts = [patches[piece] for piece in pieces_of(len(patches), patches[0].numel())]
+        if len(parts) == 1:
+            return self.embedding(patches)
+        return torch.cat([checkpoint(self.embedding, part, use_reentrant=False) for part in parts])
+
+    def decode(self, tokens: Tensor, outputs: slice) -> Tensor:
+        """The normalised changes of some outputs: (batch, outputs, rows, cols)."""
+        (rows, cols), patch = self.shape.grid, self.shape.patch
+        changes = F.linear(tokens, self.head.weight[outputs.start * patch**2 : outputs.stop * patch**2])
+        changes = rearrange(changes, "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)[:, :, :rows, :cols]
+        return torch.cat([changes, changes[:, :, -1:]], dim=2) if changes.shape[2] < rows else changes
+
+
+def _extend(fields: Tensor, rows: int, cols: int, periodic: bool) -> Tensor:
+    """Pad to the south and east: around the globe where it is periodic, else by repeating the edge."""
+    south, east = rows - fields.shape[2], cols - fields.shape[3]
+    if east:
+        fields = F.pad(fields, (0, east, 0, 0), mode="circular" if periodic else "replicate")
+    return F.pad(fields, (0, 0, 0, south), mode="replicate") if south else fields

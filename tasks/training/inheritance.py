@@ -1,0 +1,59 @@
+"""Starting one model from the weights of another, which may lack some of its channels."""
+
+from collections.abc import Sequence
+
+import safetensors.torch
+import torch
+
+from baguan.models.forecaster import Forecaster
+from baguan.storage.outputs import Output
+from baguan.storage.variables import Channel
+from baguan.tasks.forecast.model_files import WEIGHTS, Description, input_groups
+from baguan.tasks.training.settings import Architecture
+
+_BY_INPUT = tuple(f"network.embedding.{name}" for name in ("patch_weight", "patch_bias", "channel_embedding"))
+_GROUPS, _DECODER = "network.embedding.within_groups", ("network.decoder.", "network.head.")
+# A new input starts quietly, so that it does not upset what was learned.
+_NEW_INPUT_SCALE = 0.1
+
+
+def _input_names(channels: Sequence[Channel], statics: Sequence[str]) -> list[str]:
+    return [*(channel.name for channel in channels if not channel.variable.output_only), *statics]
+
+
+def _named_groups(
+    architecture: Architecture, channels: Sequence[Channel], statics: Sequence[str]
+) -> list[set[str]]:
+    names, inputs = (
+        _input_names(channels, statics),
+        [channel for channel in channels if not channel.variable.output_only],
+    )
+    return [{names[index] for index in group} for group in input_groups(architecture, inputs, len(statics))]
+
+
+@torch.no_grad()
+def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Channel], source: Output) -> None:
+    """Overwrite a fresh model with all that applies of a stored one on the same grid, with the same statics.
+
+    A model with another task passes on its encoder only. Otherwise its normalisation is kept too.
+    """
+    about, theirs, ours = Description.of(source), safetensors.torch.load(source.read(WEIGHTS)), model.state_dict()
+    same_task = about.architecture.role == architecture.role
+
+    def by_name(key: str, old: Sequence[str], new: Sequence[str]) -> None:
+        rows = ours[key].unflatten(0, (len(new), -1))
+        rows[[new.index(name) for name in old]] = theirs.pop(key).unflatten(0, (len(old), -1)).to(rows.device)
+
+    ours[_BY_INPUT[0]].mul_(_NEW_INPUT_SCALE)
+    for key in _BY_INPUT:
+        by_name(key, _input_names(about.channels, about.statics), _input_names(channels, about.statics))
+    for key in ("network.head.weight", "mean", "std", "scale") if same_task else ():
+        by_name(key, [channel.name for channel in about.channels], [channel.name for channel in channels])
+    old_groups = _named_groups(about.architecture, about.channels, about.statics)
+    for new, names in enumerate(_named_groups(architecture, channels, about.statics)):
+        old = max(range(len(old_groups)), key=lambda i: len(names & old_groups[i]) / len(names | old_groups[i]))
+        for key in (key for key in ours if key.startswith(f"{_GROUPS}.{new}.") and names & old_groups[old]):
+            ours[key].copy_(theirs[key.replace(f".{new}.", f".{old}.", 1)])
+    for key, value in theirs.items():
+        if key.startswith("network.") and not key.startswith((_GROUPS, *(() if same_task else _DECODER))):
+            ours[key].copy_(value)

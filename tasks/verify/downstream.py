@@ -1,0 +1,96 @@
+"""How the regional and the subseasonal model are scored, and against what."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baguan.storage.periods import Period
+from baguan.storage.series import Series
+from baguan.tasks.forecast.model_files import load_forecaster
+from baguan.tasks.forecast.rollout import rollout
+from baguan.tasks.statistics.fortnights import WINDOW_LEADS, fortnights_in
+from baguan.tasks.statistics.stage import Statistics
+from baguan.tasks.superres.coarse import fill_missing, interpolate
+from baguan.tasks.training.baguan_stages import RegionalJob
+from baguan.tasks.verify.cases import Measure, StatesAt
+from baguan.tasks.verify.metrics import errors
+from baguan.tasks.verify.predictors import Predict, Trained
+from baguan.tasks.verify.temporal import point_moments
+from baguan.tasks.verify.verification import Verification
+
+
+class RegionalForecast(Trained):
+    def __init__(self, name: str, job: RegionalJob) -> None:
+        super().__init__(name, [job])
+        self.job = job
+
+    def inputs(self, period: Period) -> Any:
+        return [super().inputs(period), self.job.outer.experiment.real(period).digest()]
+
+    def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
+        return np.intersect1d(candidates, self.job.outer.experiment.real(period).times)
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        ensemble, outer, coarse = self.ensemble(), self.job.outer_model(), self.job.outer.experiment.real(period)
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            given = outer.tokens_for(ensemble.models[6], self.experiment.grid, coarse.read(starts))
+            return (members[0] for members in ensemble.forecast(truth.read(starts), starts, leads, given))
+
+        return predict
+
+
+class Interpolated(RegionalForecast):
+    """The coarse 6-hour model's forecast on the fine grid."""
+
+    def inputs(self, period: Period) -> Any:
+        return [
+            Trained(self.name, [self.job.outer]).inputs(period),
+            self.job.outer.experiment.real(period).digest(),
+        ]
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        outer, coarse, grid = self.job.outer_model(), self.job.outer.experiment.real(period), self.experiment.grid
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            for state in rollout(outer.model, coarse.read(starts), starts, len(leads)):
+                filled = fill_missing(state.cpu().numpy().copy(), outer.grid.periodic)
+                fine = torch.from_numpy(interpolate(filled, outer.grid, grid))
+                yield fine.clamp(outer.model.lower.cpu(), outer.model.upper.cpu())
+
+        return predict
+
+
+class Subseasonal(Trained):
+    """Each model goes straight to its own two weeks."""
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        models = [load_forecaster(self.jobs[lead].output, self.experiment.runtime) for lead in leads]
+        return lambda starts: (next(rollout(model, truth.read(starts), starts, 1)) for model in models)
+
+
+@dataclass(frozen=True)
+class FortnightVerification(Verification):
+    """Of two-week mean anomalies, whose ACC is the pattern correlation."""
+
+    @property
+    def leads(self) -> list[int]:
+        return list(WINDOW_LEADS)
+
+    def analyses(self, statistics: Statistics) -> Series:
+        return fortnights_in(statistics, self.settings.period)
+
+    def climatology(self, statistics: Statistics) -> StatesAt:
+        channels, shape = self.experiment.channels, self.experiment.grid.shape
+        return lambda times, piece: np.zeros((len(times), len(channels[piece]), *shape), np.float32)
+
+    def inputs(self, leads: Sequence[int], tracked: bool) -> dict[str, Any]:
+        return {"regions": self.settings.model_dump(mode="json")["regions"], "pictured": self.pictured}
+
+    def measures(self, leads: Sequence[int], tracked: bool) -> list[Measure]:
+        return [partial(errors, self.regions), partial(point_moments, self.experiment.grid)]
