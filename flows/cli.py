@@ -109,29 +109,92 @@ def plan(
 
 @app.command()
 def forecast(
-    config: ConfigName,
-    init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`.")],
-    out: Annotated[Path, typer.Option(help="A .nc file or a .zarr folder.")],
+    out: Annotated[Path, typer.Option(help="A .nc, .grib2 or .zarr, or with --sites a .csv.")],
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Not needed with --model FILE.")] = None,
+    init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`.")] = "latest",
     lead: Annotated[str, typer.Option(help="How far ahead, such as 72h or 3d.")] = "72h",
+    model: Annotated[str | None, typer.Option(help="An exported file, or the config's `promoted` model.")] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", help="Files to start from, or a source like opendata.")
+    ] = None,
+    boundary: Annotated[
+        str | None, typer.Option(help="For the rim: opendata, forecast files, or an exported model.")
+    ] = None,
+    variables: Annotated[str, typer.Option(help="Only these, such as t2m,ws100,wd100.")] = "",
+    area: Annotated[str | None, typer.Option(help="Only this area, as north/west/south/east.")] = None,
+    sites: Annotated[str | None, typer.Option(help="A CSV of sites: name, latitude, longitude.")] = None,
+    hourly: Annotated[bool, typer.Option("--hourly", help="Interpolate the sites' series to every hour.")] = False,
     members: Annotated[
         bool, typer.Option("--members", help="Write an ensemble's members, not their mean.")
     ] = False,
     downstream: Annotated[str | None, typer.Option(help="Use the `regional` or the `subseasonal` model.")] = None,
     changes: Changes = None,
 ) -> None:
-    """Forecast from the analysis at one time, with the config's finished model."""
-    from baguan.flows.forecast import make_forecast
+    """Forecast from one analysis, with a config's finished model or an exported one."""
+    from baguan.flows.forecast import Options, make_forecast
     from baguan.flows.terminal import Terminal
 
-    pipeline, terminal = _pipeline(config, changes), Terminal()
+    if changes and not config:
+        sys.exit("Error: `--set` changes a CONFIG, and none is given.")
+    product = {"variables": variables.replace(",", " ").split(), "area": area, "sites": sites, "hourly": hourly}
+    options, terminal = Options(model, source, boundary, downstream, members, product), Terminal()
     with terminal.working_on("forecast"):
-        make_forecast(pipeline, init, lead, out, terminal, members, downstream)
+        make_forecast(_pipeline(config, changes) if config else None, init, lead, out, terminal, options)
     print(out.resolve())
 
 
 @app.command()
+def export(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(help="The file to write, such as model.zip.")],
+    changes: Changes = None,
+) -> None:
+    """Write one file with the model, its settings, its scores and the data's credits."""
+    from baguan.flows import handover
+    from baguan.flows.terminal import Terminal
+
+    print(f"Exported the model {handover.export(_pipeline(config, changes), out, Terminal())}.\n{out.resolve()}")
+
+
+@app.command()
+def promote(
+    config: ConfigName,
+    rollback: Annotated[bool, typer.Option("--rollback", help="Go back to the model promoted before.")] = False,
+    changes: Changes = None,
+) -> None:
+    """Pin the config's finished model as the one that scheduled forecasts use."""
+    from baguan.flows import handover
+    from baguan.flows.terminal import Terminal
+
+    pipeline = _pipeline(config, changes)
+    pinned = handover.promotions_of(pipeline).roll_back() if rollback else handover.promote(pipeline, Terminal())
+    print(f"Scheduled forecasts now use the model {pinned}.")
+
+
+@app.command()
+def init(
+    area: Annotated[str, typer.Option(help="North/west/south/east in degrees, such as 56/2/46/18.")],
+    out: Annotated[Path, typer.Option(help="The config to write.")] = Path("baguan.yaml"),
+) -> None:
+    """Write a commented config for an area, from the sources that you have keys for."""
+    from baguan.flows.scaffold import write_config
+
+    write_config(area, out)
+    print(f"Wrote {out}. `baguan plan` shows what it will download and cost.")
+
+
+@app.command()
+def inspect(path: Annotated[str, typer.Argument(help="A file, folder, glob, archive, root or model.")]) -> None:
+    """Describe raw files, an archive or a model: variables, grid, dates, gaps, ranges and origin."""
+    from baguan.flows.inspection import describe
+
+    for line in describe(path):
+        print(line)
+
+
+@app.command()
 def refresh(config: ConfigName, changes: Changes = None) -> None:
-    """Bring the archives up to what their sources have published. Retrains nothing."""
+    """Bring the archives up to date, and make and score the promoted model's forecasts. Retrains nothing."""
     with _stoppable():
         from baguan.flows.run import PipelineRun
         from baguan.flows.server import prefect_server

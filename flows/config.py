@@ -4,6 +4,7 @@ import datetime as dt
 import itertools
 import json
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -20,6 +21,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period, Periods
 from baguan.storage.variables import CATALOGUE, PAPER_LEVELS, Channel, Variable, parse_channels
 from baguan.storage.zarr_layout import ORIGIN
+from baguan.tasks.forecast.settings import BoundarySettings, OperationsSettings
 from baguan.tasks.ingest.settings import AnySourceSettings, as_list
 from baguan.tasks.settings import Runtime, Settings
 from baguan.tasks.superres.settings import SuperresSettings, SynthesisSettings
@@ -154,11 +156,16 @@ class Config(Settings):
     levels: Annotated[list[Annotated[int, Field(gt=0, le=1100)]], BeforeValidator(as_list)] = Field(
         list(PAPER_LEVELS), description="Pressure levels in hPa."
     )
+    output_only: Names = Field([], description="Variables that are predicted, but are no inputs.")
     statics: Names = Field([], description="Fields that do not change, taken from the fine source.")
     custom_variables: dict[str, CustomVariable] = Field({}, description="Variables beyond the catalogue.")
     step_hours: Literal[1, 6] = Field(6, description="The archives' time step.")
     coarse: AnySourceSettings | None = Field(None, description="The long record.")
     fine: AnySourceSettings | None = Field(None, description="The short record, on the forecaster's grid.")
+    initial: AnySourceSettings | None = Field(
+        None, description="Where forecasts start from; by default as trained."
+    )
+    boundary: BoundarySettings = BoundarySettings()
     periods: PeriodSettings
     seed: int = Field(ge=0, lt=2**32, description="Of all weights and sampling.")
     superres: SuperresSection
@@ -167,6 +174,7 @@ class Config(Settings):
     baguan: BaguanSettings
     evaluate: EvaluateSettings
     refresh: RefreshSettings = RefreshSettings()
+    operations: OperationsSettings = OperationsSettings()
     runtime: Runtime
 
     @property
@@ -210,7 +218,20 @@ class Config(Settings):
         return CATALOGUE | {name: custom.named(name) for name, custom in self.custom_variables.items()}
 
     def channels(self) -> tuple[Channel, ...]:
-        return parse_channels(self.variables, self.levels, self.catalogue())
+        """Inputs first."""
+        channels, catalogue = parse_channels(self.variables, self.levels, self.catalogue()), self.catalogue()
+        direct = {channel for name in self.output_only for channel in self._among(channels, name, catalogue)}
+        marked = (
+            replace(c, variable=replace(c.variable, output_only=True)) if c in direct else c for c in channels
+        )
+        return tuple(sorted(marked, key=lambda channel: channel.variable.output_only))
+
+    @staticmethod
+    def _among(channels: tuple[Channel, ...], name: str, catalogue: dict[str, Variable]) -> list[Channel]:
+        if not (named := [c for c in channels if name.strip().lower() in (c.name, c.variable.name)]):
+            parse_channels([name], PAPER_LEVELS, catalogue)
+            raise BaguanError(f"`output_only` has '{name}', which is not among `variables`. Add it there too.")
+        return named
 
     def static_channels(self) -> tuple[Channel, ...]:
         return parse_channels(self.statics, self.levels, self.catalogue(), static=True)

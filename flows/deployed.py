@@ -87,7 +87,7 @@ ingest, statistics, superres, synthesis, pretrain, finetune, rollout, downstream
 
 @flow(name="baguan-refresh", flow_run_name=_run_name, persist_result=False)
 def refresh(config: str, changes: list[str] | None = None) -> None:
-    """Bring the archives up to what their sources have published. It retrains nothing.
+    """Forecast with the promoted model, bring the archives up to date, and score earlier forecasts. No training.
 
     Args:
         config: The YAML file's path on the worker, or a preset's name.
@@ -104,13 +104,13 @@ def forecast(
     out: str | None = None,
     changes: list[str] | None = None,
 ) -> None:
-    """One forecast from the fine analysis, with the config's finished model.
+    """One forecast, with the promoted model or else the config's finished one.
 
     Args:
         config: The YAML file's path on the worker, or a preset's name.
-        init: The start, in UTC unless it says otherwise. By default the newest analysis in the archive.
+        init: The start, in UTC unless it says otherwise. By default the newest analysis, unless that is stale.
         lead_hours: How far ahead, a multiple of 6.
-        out: The absolute path of a .nc file or .zarr folder. By default a file in `forecasts` under the root.
+        out: The absolute path of a .nc, .grib2 or .zarr. By default a file in `forecasts` under the root.
         changes: Settings to change, each such as superres.steps=100.
     """
     from baguan.flows.forecast import deliver_forecast

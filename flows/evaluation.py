@@ -27,7 +27,7 @@ def verification_of(config: Config, experiment: Experiment, scratch: Path) -> Ve
     files = UserFiles(settings.cyclones, "evaluate.cyclones", config.name, root)
     followed = settings.cyclones and any(channel.name == "msl" for channel in experiment.channels)
     tracks = BestTracksJob("cyclones", files, grid, period) if followed else None
-    return Verification(experiment, settings, stations, tracks, config.leads[0])
+    return Verification(experiment, settings, stations, tracks, config.leads[0], config.boundary.width)
 
 
 def _references(experiment: Experiment, prefix: str = "") -> list[Predictor]:

@@ -1,31 +1,53 @@
-"""One forecast from a configuration's finished models."""
+"""`baguan forecast`: from a configuration's model, its promoted one, or an exported file alone."""
 
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from baguan.flows.loading import Origins, checked, default_runtime, parse_origin
 from baguan.flows.pipeline import Pipeline
+from baguan.flows.secrets import load_secret
 from baguan.storage.errors import BaguanError
-from baguan.storage.periods import Period, format_time, parse_time
-from baguan.storage.series import Series
-from baguan.storage.variables import Channel
+from baguan.storage.folder import Folder
+from baguan.storage.grid import Grid
+from baguan.storage.periods import format_time, parse_time
+from baguan.storage.variables import CATALOGUE, Channel
 from baguan.storage.zarr_layout import ORIGIN
-from baguan.tasks.forecast.ensemble import mean_of, routes_to
-from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
+from baguan.tasks.forecast.ensemble import Pruning
+from baguan.tasks.forecast.exported import FinishedModel, open_exported
+from baguan.tasks.forecast.making import Forecasting, attributes_of, checked_states
+from baguan.tasks.forecast.products import ProductWriter, format_of
+from baguan.tasks.forecast.promotion import Promotions
 from baguan.tasks.forecast.rollout import rollout
-from baguan.tasks.forecast.writer import Forecast, check_destination, write_forecast
+from baguan.tasks.forecast.settings import OperationsSettings, Product
+from baguan.tasks.forecast.supply import Supply, onto
+from baguan.tasks.forecast.writer import Forecast, States
+from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.fortnights import FORTNIGHT_HOURS, Fortnights
-from baguan.tasks.training.stage import ForecasterJob
-from baguan.tasks.verify.predictors import Trained
 
+PROMOTED = "promoted"
 _LONGEST_LEAD_DAYS = 366
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the command line has them. `product` holds the keys of a `Product` but for its format."""
+
+    model: str | None = None
+    source: str | None = None
+    boundary: str | None = None
+    downstream: str | None = None
+    members: bool = False
+    product: dict[str, Any] = field(default_factory=dict)
 
 
 def parse_lead(text: str, step_hours: int) -> int:
@@ -40,142 +62,144 @@ def parse_lead(text: str, step_hours: int) -> int:
     return hours
 
 
-def _start(pipeline: Pipeline, init: str) -> int:
-    role = pipeline.config.forecast_role
-    if init.strip().lower() == "latest" and role in pipeline.ingests:
-        archive, inputs = pipeline.ingests[role].archive, _inputs(pipeline)
-        for time in reversed(archive.ledger(inputs[0]) if inputs else {}):
-            if all(archive.entry(channel, time) for channel in inputs):
-                return time
-        raise BaguanError(f"The {role} archive holds no analysis yet. `baguan refresh` fetches them.")
-    start = parse_time(init)
-    if start % pipeline.config.step_hours or start < ORIGIN:
+def _start(init: str, supply: Supply, max_age_hours: int, reporter: Reporter) -> int:
+    if init.strip().lower() == "latest":
+        return supply.newest(max_age_hours, reporter)
+    if (start := parse_time(init)) % supply.around.step_hours or start < ORIGIN:
         raise BaguanError(f"`--init {init}` must be at 00, 06, 12 or 18 UTC, in 1940 or later.")
     return start
 
 
-def _inputs(pipeline: Pipeline) -> list[Channel]:
-    return [channel for channel in pipeline.channels if not channel.variable.output_only]
+def _inputs(channels: Sequence[Channel]) -> list[Channel]:
+    return [channel for channel in channels if not channel.variable.output_only]
 
 
-def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:
-    """Without `out`, to a NetCDF file under the root. Returns where it is."""
-    if out:
-        make_forecast(pipeline, init, lead, Path(out), reporter)
-        return str(Path(out).resolve())
-    init, folder = format_time(_start(pipeline, init)), pipeline.root / "forecasts"
-    name = re.sub(r"[^\w.-]", "_", f"{pipeline.config.name}-{init}-{parse_lead(lead, 1)}h.nc")
-    if folder.is_local:
-        make_forecast(pipeline, init, lead, Path(folder.locate(name)), reporter)
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            make_forecast(pipeline, init, lead, Path(scratch) / name, reporter)
-            folder.fs.put_file(str(Path(scratch) / name), folder.locate(name))
-    return folder.locate(name)
+def supply_of(
+    pipeline: Pipeline, grid: Grid, channels: Sequence[Channel], settings: Any = None, role: str = "initial"
+) -> Supply:
+    """From `settings`, or else the config's `initial` source, or else the one that the model was trained on."""
+    config = pipeline.config
+    if chosen := settings or config.initial:
+        return Supply(onto(chosen, grid), grid, _inputs(channels), pipeline.surroundings(role))
+    if not (trained_on := getattr(config, config.forecast_role)):
+        raise BaguanError("There is no source to start from. Add `initial`, or give `--from`.")
+    return Supply(trained_on, grid, _inputs(channels), pipeline.surroundings(config.forecast_role))
 
 
-def make_forecast(
-    pipeline: Pipeline,
-    init: str,
-    lead: str,
-    out: Path,
-    reporter: Reporter,
-    members: bool = False,
-    downstream: str | None = None,
-) -> None:
-    start = _start(pipeline, init)
-    check_destination(out)
+def trained_model(pipeline: Pipeline, downstream: str | None = None) -> FinishedModel:
     if obstacle := pipeline.obstacle(Stage.ROLLOUT):
         raise BaguanError(f"A forecaster needs {obstacle}. Add it, and train one with `baguan run`.")
     recipe = pipeline.recipe
-    kinds = {
-        None: recipe.forecaster.jobs.values(),
-        "regional": filter(None, [recipe.regional]),
-        "subseasonal": recipe.subseasonal,
-    }
-    if not (jobs := list(kinds.get(downstream, ()))):
+    kinds = {"regional": filter(None, [recipe.regional]), "subseasonal": recipe.subseasonal}
+    if not (jobs := list(kinds.get(downstream, ()) if downstream else recipe.forecaster.jobs.values())):
         raise BaguanError(
             f"There is no {downstream} model. It needs `recipe: baguan`, and a place in `baguan.downstream`."
         )
     if any(job.state() != "done" for job in jobs):
         raise BaguanError("There is no finished forecaster for these settings and data. `baguan run` trains it.")
-    trained, most = Trained("", jobs, recipe.forecaster.pruning), None
-    if downstream == "subseasonal":
-        leads, states = list(trained.jobs), _fortnights(pipeline, jobs, start, reporter)
-    else:
-        step = min(trained.jobs)
-        leads = list(range(step, parse_lead(lead, step) + 1, step))
-        states = _weather(pipeline, trained, start, leads, reporter)
-        most = (
-            max(map(len, routes_to(leads[-1], list(trained.jobs), trained.pruning).values())) if members else None
+    pruning = Pruning() if downstream else recipe.forecaster.pruning
+    return FinishedModel({job.architecture.lead_hours: job.output for job in jobs}, pruning)
+
+
+def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -> Forecasting:
+    """Without a pipeline, all that is fetched goes into `scratch`."""
+    source = options.source and parse_origin("initial", "`--from`", options.source)
+    driver = options.boundary and parse_origin("forecasts", "`--boundary`", options.boundary)
+    if options.downstream and (options.model or source or not pipeline):
+        raise BaguanError(
+            "`--downstream` takes its models and its data from a config. Drop `--model` and `--from`."
         )
-    valid, label = torch.from_numpy(jobs[0].statistics.all_valid()), pipeline.experiment.data_label
-
-    def checked() -> Iterator[tuple[int, np.ndarray]]:
-        for done, (hours, state) in enumerate(zip(leads, states, strict=True), start=1):
-            if not (state.isfinite().cpu() | ~valid).all():
-                raise BaguanError(f"The forecast blew up after {hours} h. Choose a shorter `--lead`.")
-            yield hours, (state if most else mean_of(state)).cpu().numpy()
-            reporter.progress(done, len(leads))
-
-    attributes = {
-        "title": "Baguan forecast" + (" of a SIMULATED atmosphere" if label == "simulated" else ""),
-        "data": label,
-        "baguan_model": " ".join(job.output.digest(WEIGHTS) for job in jobs),
-    }
-    mean_hours = FORTNIGHT_HOURS if downstream == "subseasonal" else 0
-    write_forecast(
-        out, Forecast(pipeline.channels, jobs[0].experiment.grid, start, attributes, most, mean_hours), checked()
+    if pipeline:
+        location = (
+            Promotions(pipeline.root, pipeline.config.name).location()
+            if options.model == PROMOTED
+            else options.model
+        )
+        model = open_exported(location) if location else trained_model(pipeline, options.downstream)
+        about, config = model.about, pipeline.config
+        supply = supply_of(pipeline, about.grid, about.channels, source)
+        if options.downstream:
+            role = "fine" if options.downstream == "regional" else "coarse"
+            supply = Supply(getattr(config, role), about.grid, supply.inputs, pipeline.surroundings(role))
+        return Forecasting(model, supply, driver or config.boundary.forecasts, config.runtime)
+    if not options.model or options.model == PROMOTED:
+        raise BaguanError("Give a CONFIG, or an exported model with `--model FILE`.")
+    model = open_exported(options.model)
+    about, usual = model.about, checked(Origins, options.model, **model.notes.get("origins", {}))
+    if not (settings := source or usual.initial):
+        raise BaguanError(
+            "Say where to start from with `--from`: a file, a folder, or a source such as `opendata`."
+        )
+    recogniser = Recogniser(
+        CATALOGUE | {c.variable.name: c.variable for c in about.channels if c.variable.name not in CATALOGUE}
     )
+    around = Surroundings(
+        "initial", Folder(str(scratch)), scratch / "raw", recogniser, {}, min(6, *model.files), load_secret
+    )
+    supply = Supply(onto(settings, about.grid), about.grid, _inputs(about.channels), around)
+    return Forecasting(model, supply, driver or (None if source else usual.forecasts), default_runtime())
 
 
-def _weather(
-    pipeline: Pipeline, trained: Trained, start: int, leads: list[int], reporter: Reporter
-) -> Iterator[Tensor]:
-    """(members, channels, rows, cols) at each lead."""
-
-    def initial(role: str) -> np.ndarray:
-        return _analyses(pipeline, role, Period(((start, start + 1),)), _inputs(pipeline), reporter).read([start])
-
-    ensemble, role, given = trained.ensemble(), pipeline.config.forecast_role, None
-    if (regional := pipeline.recipe.regional) and regional in trained.jobs.values():
-        role, given = (
-            "fine",
-            regional.outer_model().tokens_for(ensemble.models[6], regional.experiment.grid, initial(role)),
+def make_forecast(
+    pipeline: Pipeline | None, init: str, lead: str, out: Path, reporter: Reporter, options: Options | None = None
+) -> int:
+    """Returns its start."""
+    options = options or Options()
+    product = checked(Product, "the options", format=format_of(out), **options.product)
+    with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
+        forecasting = forecasting_of(pipeline, options, Path(scratch))
+        about, operations = (
+            forecasting.model.about,
+            pipeline.config.operations if pipeline else OperationsSettings(),
         )
-    return (members[:, 0] for members in ensemble.forecast(initial(role), np.array([start]), leads, given))
+        writer = ProductWriter(product, about.channels, about.grid)
+        hours = 0 if options.downstream == "subseasonal" else parse_lead(lead, min(forecasting.model.files))
+        start, given = _start(init, forecasting.supply, operations.max_age_hours, reporter), None
+        if pipeline and options.downstream == "subseasonal":
+            writer.write(out, *_fortnights(pipeline, forecasting, start, reporter))
+            return start
+        if pipeline and options.downstream and (job := pipeline.recipe.regional):
+            coarse = Supply(
+                pipeline.config.coarse,
+                pipeline.experiment.grid,
+                forecasting.supply.inputs,
+                pipeline.surroundings("coarse"),
+            )
+            inner = forecasting.model.ensemble(forecasting.runtime).models[6]
+            given = job.outer_model().tokens_for(inner, about.grid, coarse.series([start], reporter).read([start]))
+        writer.write(out, *forecasting(start, hours, reporter, options.members, given))
+    return start
 
 
 def _fortnights(
-    pipeline: Pipeline, jobs: Sequence[ForecasterJob], start: int, reporter: Reporter
-) -> Iterator[Tensor]:
+    pipeline: Pipeline, forecasting: Forecasting, start: int, reporter: Reporter
+) -> tuple[Forecast, States]:
     """The two-week means themselves: each model's anomaly, and the climatology of its two weeks."""
     if start % 12:
         raise BaguanError("A subseasonal forecast starts at 00 or 12 UTC.")
-    before = Period(((start - FORTNIGHT_HOURS + 1, start + 1),))
-    series = Fortnights.of(pipeline.statistics, _analyses(pipeline, "coarse", before, pipeline.channels, reporter))
-    initial, limits = series.read([start]), torch.tensor([channel.variable.limits for channel in series.channels])
-    for job in jobs:
-        model = load_forecaster(job.output, pipeline.config.runtime)
-        anomaly = next(rollout(model, initial, np.array([start]), 1)).cpu()
-        yield (anomaly + torch.from_numpy(series.normal(start + model.lead_hours))).clamp(
-            *limits.T[:, :, None, None]
-        )
+    about, models = forecasting.model.about, forecasting.model.ensemble(forecasting.runtime).models
+    before = np.arange(start - FORTNIGHT_HOURS + 6, start + 1, 6)
+    series = Fortnights.of(pipeline.statistics, forecasting.supply.series(before, reporter, pipeline.channels))
+    initial, limits = series.read([start]), torch.tensor([channel.variable.limits for channel in about.channels])
+    anomalies = {lead: next(rollout(model, initial, np.array([start]), 1)).cpu() for lead, model in models.items()}
+    means = (
+        (one + torch.from_numpy(series.normal(start + lead))).clamp(*limits.T[:, :, None, None])
+        for lead, one in anomalies.items()
+    )
+    forecast = Forecast(
+        about.channels, about.grid, start, attributes_of(forecasting.model, start), mean_hours=FORTNIGHT_HOURS
+    )
+    return forecast, checked_states(list(models), means, models[min(models)].valid, False, reporter)
 
 
-def _analyses(
-    pipeline: Pipeline, role: str, period: Period, channels: Sequence[Channel], reporter: Reporter
-) -> Series:
-    """Ingested now if they lie outside the periods."""
-    ingest, grid = pipeline.ingest_of(role, period, channels, allow_gaps=False), pipeline.ingests[role].archive.grid
-    try:
-        if ingest.archive.grid != grid:
-            raise BaguanError(f"Its grid ({ingest.archive.grid}) is not the model's ({grid}).")
-        ingest.check(reporter)
-    except BaguanError as error:
-        raise BaguanError(
-            f"There is no analysis to start from at {format_time(period.spans[0][1] - 1)}. {error}"
-        ) from None
-    for job in ingest.jobs:
-        job.run(reporter)
-    return ingest.series(channels, period)
+def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:
+    """With the promoted model if there is one, and without `out` to a NetCDF file under the root. Returns where."""
+    options = Options(model=PROMOTED if Promotions(pipeline.root, pipeline.config.name).history() else None)
+    if out:
+        make_forecast(pipeline, init, lead, Path(out), reporter, options)
+        return str(Path(out).resolve())
+    with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
+        start = make_forecast(pipeline, init, lead, made := Path(scratch) / "forecast.nc", reporter, options)
+        name = re.sub(r"[^\w.-]", "_", f"{pipeline.config.name}-{format_time(start)}-{parse_lead(lead, 1)}h.nc")
+        (folder := pipeline.root / "forecasts").put(name, made)
+    return folder.locate(name)

@@ -6,7 +6,7 @@ import typing
 from collections.abc import Hashable, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -14,14 +14,19 @@ from pydantic import BaseModel, ValidationError
 from baguan.flows.config import Config, merged
 from baguan.storage.errors import BaguanError
 from baguan.storage.variables import PAPER_LEVELS, Channel, parse_channels
-from baguan.tasks.ingest.settings import as_list
+from baguan.tasks.forecast.exported import is_exported
+from baguan.tasks.forecast.settings import DriverSettings
+from baguan.tasks.ingest.settings import AnySourceSettings, as_list
+from baguan.tasks.ingest.sources import CREDITS
+from baguan.tasks.settings import Runtime, Settings
 from baguan.tasks.superres.settings import SuperresSettings
 
 _PRESETS = Path(str(resources.files("baguan.deployments") / "presets"))
 _BASE = "small"
+Section = TypeVar("Section", bound=BaseModel)
 # Under this key a preset has the values that it changes for the Baguan recipe.
 _FOR_BAGUAN = "for_baguan"
-_ROLES = ("coarse", "fine")
+_ROLES = ("coarse", "fine", "initial")
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,7 +80,7 @@ def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             return [absolute(path) for path in as_list(section)]
         return (
             absolute(section)
-            if key in ("url", "locations")
+            if key in ("url", "locations", "path", "sites")
             else str(section).lower()
             if key == "source"
             else section
@@ -84,7 +89,10 @@ def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings = settings | {
         key: absolute(settings[key]) for key in ("root", "scratch", "start_from") if key in settings
     }
-    return {key: walked(value) if key in (*_ROLES, "evaluate") else value for key, value in settings.items()}
+    return {
+        key: walked(value) if key in (*_ROLES, "evaluate", "boundary", "operations") else value
+        for key, value in settings.items()
+    }
 
 
 def _layers(path: Path, descendants: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
@@ -129,7 +137,7 @@ def load_config(name: str, assignments: Sequence[str] = ()) -> Config:
     settings["name"] = str(settings["name"])
     for role in _ROLES:
         if isinstance(source := settings.get(role), dict) and source.get("source") == "files":
-            source["name"] = str(source.get("name", settings["name"]))
+            source["name"] = str(source.get("name", settings["name"] + "-initial" * (role == "initial")))
     try:
         config = Config(**settings)
     except ValidationError as error:
@@ -148,6 +156,8 @@ def _check(config: Config, name: str) -> None:
         raise BaguanError(f"{name} has no source. Add `fine: {{source: files, paths: [FOLDER]}}`.")
     if not any(config.periods.model_dump().values()):
         raise BaguanError(f"{name} has no period. Add `periods: {{train: 2020/2022}}`.")
+    if config.operations.lead_hours % config.leads[0]:
+        raise BaguanError(f"`operations.lead_hours` must be a multiple of {config.leads[0]}.")
     _check_evaluation(config)
     if config.recipe == "baguan":
         _check_baguan(config)
@@ -177,6 +187,8 @@ def _check_baguan(config: Config) -> None:
     if "regional" in settings.downstream and not config.fine:
         raise BaguanError("The regional model needs a `fine` source. Add one, or drop it from `baguan.downstream`.")
     for name in settings.downstream:
+        if config.boundary.width:
+            raise BaguanError(f"The {name} model cannot be built on one with a `boundary`. Drop either.")
         if getattr(settings, name).batch % config.forecaster.partitions:
             raise BaguanError(f"`baguan.{name}.batch` must be a multiple of `forecaster.partitions`.")
 
@@ -235,7 +247,11 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
     lines = []
     for problem in error.errors():
         location = [str(part) for part in problem["loc"]]
-        shown = [part for i, part in enumerate(location) if not (i and location[i - 1] in (*_ROLES, "stations"))]
+        shown = [
+            part
+            for i, part in enumerate(location)
+            if not (i and location[i - 1] in (*_ROLES, "stations", "forecasts"))
+        ]
         key = prefix + ".".join(shown)
         if problem["type"] == "extra_forbidden":
             known = _keys_at(model, location[:-1]) + (["extends"] if len(location) == 1 and not prefix else [])
@@ -249,5 +265,38 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
             tag = problem["ctx"]["tag"]
             lines.append(f"`{key}.source`: '{tag}' is no kind of source.{_suggestion(tag, kinds)}")
         else:
-            lines.append(f"`{key}`: {problem['msg'].removeprefix('Value error, ').rstrip('.')}.")
+            lines.append(f"`{key}`: " * bool(key) + f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.")
     return BaguanError("\n  ".join([f"In {name}:", *lines]))
+
+
+def default_runtime() -> Runtime:
+    return Runtime(**_layers(_PRESETS / f"{_BASE}.yaml")[0]["runtime"])
+
+
+def checked(model: type[Section], what: str, **settings: Any) -> Section:
+    """Settings from the command line, refused in the words that a config's would be."""
+    try:
+        return model(**settings)
+    except ValidationError as error:
+        raise _explained(error, model, what) from None
+
+
+class Origins(Settings):
+    initial: AnySourceSettings | None = None
+    forecasts: DriverSettings | None = None
+
+
+def parse_origin(key: str, option: str, text: str) -> Any:
+    """The settings that `--from` or `--boundary` stand for: a kind of source, a YAML mapping, or files."""
+    settings: Any = (
+        {"source": "model", "path": text}
+        if key == "forecasts" and is_exported(text)
+        else {"source": "files", "paths": text}
+    )
+    if text.lstrip().startswith("{"):
+        settings = _parse(text, option)
+    elif text.lower() in CREDITS and not Path(text).exists():
+        settings = {"source": text}
+    settings = _normalised({"initial": settings}, Path.cwd())["initial"]
+    named = {"name": "given"} if key == "initial" and settings.get("source") == "files" else {}
+    return getattr(checked(Origins, option, **{key: named | settings}), key)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +26,7 @@ from baguan.storage.lease import Claim
 from baguan.storage.periods import Period
 from baguan.storage.usage import Uses, reading
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import Experiment, choose_device
+from baguan.tasks.experiment import Experiment
 from baguan.tasks.forecast.model_files import WEIGHTS
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.refresh import Refresh
@@ -36,17 +35,14 @@ from baguan.tasks.ingest.sources import open_source
 from baguan.tasks.ingest.stage import Ingest, wanted_fields
 from baguan.tasks.jobs import Job, OutputJob
 from baguan.tasks.observations.stage import ObservationJob
-from baguan.tasks.report.stage import REPORT, ReportJob
+from baguan.tasks.report.stage import MAP, REPORT, ReportJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage, stages_until
-from baguan.tasks.statistics.fortnights import require_weeks
 from baguan.tasks.statistics.stage import Statistics, StatisticsJob
-from baguan.tasks.superres.coarse import aligned_axes
 from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import Synthesis, SynthesisJob
 from baguan.tasks.training.lineage import Ancestor, place_of
 from baguan.tasks.training.stage import ForecasterJob, Groundwork
-from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
 from baguan.tasks.verify.verification import Verification
 
@@ -69,6 +65,10 @@ class Pipeline:
             return Path(self.root.url) / "scratch"
         return platformdirs.user_cache_path("baguan") / fingerprint(self.root.url)
 
+    def surroundings(self, role: str) -> Surroundings:
+        recogniser, step = Recogniser(self.config.catalogue()), self.config.step_hours
+        return Surroundings(role, self.root, self.scratch, recogniser, {}, step, load_secret, self.read_only)
+
     def ingest_of(
         self, role: str, period: Period, channels: Sequence[Channel], allow_gaps: bool, refreshing: bool = False
     ) -> Ingest:
@@ -77,18 +77,7 @@ class Pipeline:
         times = period.times(config.step_hours)
         if not len(times):
             raise BaguanError(f"`periods` holds no {config.step_hours}-hourly time for the {role} source.")
-        wanted, recogniser = wanted_fields(channels, times), Recogniser(config.catalogue())
-        around = Surroundings(
-            role,
-            self.root,
-            self.scratch,
-            recogniser,
-            wanted,
-            config.step_hours,
-            load_secret,
-            self.read_only,
-            refreshing,
-        )
+        around = replace(self.surroundings(role), wanted=wanted_fields(channels, times), refreshing=refreshing)
         return (Refresh if refreshing else Ingest)(open_source(settings, around), around, allow_gaps)
 
     @cached_property
@@ -119,12 +108,16 @@ class Pipeline:
             )
         return ingests
 
+    @property
+    def file_from_root(self) -> str:
+        """It survives moving the config and the root together."""
+        file = self.config.file
+        return os.path.relpath(file, self.root.url) if self.root.is_local and Path(file).is_absolute() else file
+
     @cached_property
     def _identity(self) -> str:
-        """Of the configuration among others on this root. It survives moving both together."""
-        file = self.config.file
-        relative = os.path.relpath(file, self.root.url) if self.root.is_local and Path(file).is_absolute() else file
-        return f"{self.config.name} ({relative})"
+        """Of the configuration among others on this root."""
+        return f"{self.config.name} ({self.file_from_root})"
 
     @property
     def uses(self) -> Uses:
@@ -144,14 +137,14 @@ class Pipeline:
             self.uses.record(job.place, {"settings": settings_of(job, self.config), "inputs": job.decided_by})
         elif isinstance(job, SynthesisJob) and job is job.synthesis.jobs[0]:
             self.uses.record(f"archives/{job.synthesis.archive.folder.name}", {})
-        if isinstance(job, ForecasterJob) and self._ranks(job) > 1:
+        if isinstance(job, ForecasterJob) and self.ranks_of(job) > 1:
             job.delegate = partial(train_on_ranks, self.config)
         held, worked = psutil.Process().memory_info().rss, job.run(reporter)
         if psutil.Process().memory_info().rss > held + _GARBAGE_BYTES:
             gc.collect()  # A few objects in a cycle can hold gigabytes, which Python's collector does not weigh.
         return worked
 
-    def _ranks(self, job: ForecasterJob) -> int:
+    def ranks_of(self, job: ForecasterJob) -> int:
         return self.config.runtime.nodes * ranks_a_node(self.config, job.optimisation.batch)
 
     def obstacle(self, stage: Stage) -> str | None:
@@ -168,55 +161,8 @@ class Pipeline:
         if stage != Stage.STATISTICS and self.periods.synthetic and not self.config.coarse:
             return "a `coarse` source for `periods.synthetic`"
         if stage != Stage.STATISTICS and all(channel.variable.output_only for channel in self.channels):
-            return "a variable that is an input; precipitation is only an output"
+            return "a variable that is an input, and not only an output"
         return None
-
-    def check(self, until: Stage | None, reporter: Reporter) -> None:
-        """Raise now for what would otherwise stop the run later."""
-        stages = stages_until(until)
-        for previous, stage in itertools.pairwise(stages):
-            if obstacle := self.obstacle(stage):
-                raise BaguanError(f"The stage {stage} needs {obstacle}. Add it, or stop with `--until {previous}`.")
-        for ingest in self.ingests.values():
-            ingest.check(reporter)
-        if Stage.SUPERRES in stages:
-            choose_device(self.config.runtime)
-            if coarse := self.experiment.coarse:
-                aligned_axes(coarse.archive.grid, self.experiment.grid, self.config.superres.tile)
-        if Stage.STATISTICS in stages:
-            self._check_training(stages, reporter)
-        if Stage.EVALUATE in stages:
-            self._check_evaluation(reporter)
-
-    def _check_training(self, stages: list[Stage], reporter: Reporter) -> None:
-        for job in self.recipe.jobs:
-            if job.stage in stages:
-                self._ranks(job)
-        if self.config.recipe == "baguan" and self.periods.synthetic:
-            reporter.warn("The Baguan recipe learns from `periods.train` only; `periods.synthetic` is not used.")
-        if self.recipe.regional and not self.experiment.grid.covers(
-            fine := self.ingests["fine"].archive.grid, margin=1
-        ):
-            raise BaguanError(f"The coarse grid ({self.experiment.grid}) does not cover the fine one ({fine}).")
-        for name in ("train", "validation", self.config.evaluate.period) if self.recipe.subseasonal else ():
-            require_weeks(name, getattr(self.periods, name))
-        if self.ancestor:
-            known = [channel.name for channel in self.ancestor.about.channels]
-            jobs: list[StatisticsJob | SuperresJob] = [*self.statistics.jobs, *self.superres]
-            if anew := [job.name for job in jobs if job.channel.name in known and not job.adopted]:
-                reporter.warn(f"Made anew, since the model of `start_from` has none at hand: {', '.join(anew)}.")
-
-    def _check_evaluation(self, reporter: Reporter) -> None:
-        if self.ancestor:
-            self.ancestor.require_unseen(self.config.evaluate.period, self.verification.period)
-        _ = self.verification.regions
-        for job in self.scorecard.scored:
-            if isinstance(baseline := job.predictor, OutsideForecast) and job.state() != "done":
-                baseline.channels(job.period)
-                if names := ", ".join(channel.name for channel in baseline.stand_ins()):
-                    reporter.warn(
-                        f"`{baseline.name}` lacks {names}; super-resolution takes the start's analysis for them."
-                    )
 
     @cached_property
     def experiment(self) -> Experiment:
@@ -306,7 +252,8 @@ class Pipeline:
     @cached_property
     def report(self) -> ReportJob:
         own = ("baguan",) if self.config.recipe == "baguan" else ("superres", "synthesis")
-        shown = self.config.model_dump(mode="json", include={"recipe", "seed", "forecaster", *own})
+        shown = self.config.model_dump(mode="json", include={"recipe", "seed", "forecaster", "output_only", *own})
+        shown["boundary"] = {"width": self.config.boundary.width}
         shown["evaluate"] = self.config.evaluate.model_dump(
             mode="json", exclude={"baselines", "stations", "cyclones"}
         )
@@ -357,6 +304,7 @@ class Pipeline:
                 lambda: self.recipe.final.output.folder.locate(WEIGHTS),
             ),
             "scores": (Stage.EVALUATE, lambda: self.scorecard.output.folder.locate(SCORES)),
+            "map": (Stage.REPORT, lambda: self.report.output.folder.locate(MAP)),
             "report": (Stage.REPORT, lambda: self.report.output.folder.locate(REPORT)),
         }
         outputs: dict[str, str | None] = dict.fromkeys(["coarse", "fine", *places])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 
+from baguan.flows.checks import check_operability, check_pipeline
 from baguan.flows.estimates import Estimates
 from baguan.flows.pipeline import Pipeline
 from baguan.flows.reasons import reason_for
@@ -20,6 +21,7 @@ _CERTAIN_SHARE = 0.7
 
 
 def plan_of(pipeline: Pipeline) -> dict[str, Any]:
+    check_operability(pipeline, Reporter())
     states = {job: job.state() for stage in Stage if not pipeline.obstacle(stage) for job in pipeline.jobs(stage)}
     unfinished = [job for job, state in states.items() if state != "done"]
     reasons = {job: reason_for(job, pipeline.config, pipeline.uses) for job in unfinished}
@@ -39,7 +41,7 @@ def preflight(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> No
         job := next((j for j in pipeline.jobs(Stage.INGEST) if j.state() != "done"), None)
     ):
         raise Unfinished(job.name)
-    pipeline.check(stages[-1], reporter)
+    check_pipeline(pipeline, stages[-1], reporter)
     unfinished = [job for stage in stages for job in pipeline.jobs(stage) if job.state() == "pending"]
     needs, runtime = (
         Estimates(pipeline, trains=stages[-1] not in (Stage.INGEST, Stage.STATISTICS)).summary(unfinished),

@@ -21,7 +21,16 @@ _FORECASTER: tuple[str, ...] = (
     "forecaster.partitions",
     "forecaster.reuse_samples",
 )
-_FORECASTER += ("recipe", "start_from", "baguan.decoder", "baguan.pretraining", "baguan.mask_ratio", "baguan.leads")
+_FORECASTER += (
+    "recipe",
+    "start_from",
+    "boundary.width",
+    "forecaster.insolation",
+    "baguan.decoder",
+    "baguan.pretraining",
+    "baguan.mask_ratio",
+    "baguan.leads",
+)
 _KEYS: dict[Stage, tuple[str, ...]] = {
     Stage.INGEST: ("periods.test", "evaluate.period", "evaluate.stations.source"),
     Stage.STATISTICS: ("periods.train",),

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from baguan.flows.config import Config
+from baguan.storage.errors import BaguanError
 from baguan.tasks.forecast.ensemble import Pruning
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.fortnights import WINDOW_LEADS
@@ -33,10 +35,16 @@ class Recipe:
 
 
 def _architecture(config: Config, groundwork: Groundwork) -> Architecture:
+    forcing: dict[str, Any] = {"boundary_width": config.boundary.width, "insolation": config.forecaster.insolation}
     if groundwork.ancestor:
-        return groundwork.ancestor.about.architecture
+        theirs = groundwork.ancestor.about.architecture
+        if theirs.boundary_width and not config.boundary.width:
+            raise BaguanError(
+                f"The model of `start_from` has a boundary. Set `boundary.width: {theirs.boundary_width}`."
+            )
+        return theirs.changed(**forcing | {"insolation": theirs.insolation or config.forecaster.insolation})
     decoder = config.baguan.decoder if config.recipe == "baguan" else None
-    return Architecture(recipe=config.recipe, network=config.forecaster.network, decoder=decoder)
+    return Architecture(recipe=config.recipe, network=config.forecaster.network, decoder=decoder, **forcing)
 
 
 def baguan_hr(config: Config, groundwork: Groundwork, synthesis: Synthesis | None) -> Recipe:

@@ -1,9 +1,13 @@
-"""Which times a refresh brings an archive up to."""
+"""What a refresh does: which times it brings an archive up to, and the promoted model's forecast and scores."""
 
+from baguan.flows.forecast import PROMOTED, Options, forecasting_of
+from baguan.flows.handover import promotions_of
 from baguan.flows.pipeline import Pipeline
 from baguan.storage.periods import Period
 from baguan.storage.zarr_layout import ORIGIN
+from baguan.tasks.forecast.cycles import CycleJob
 from baguan.tasks.ingest.stage import Ingest
+from baguan.tasks.verify.operational import OperationalScoreJob
 
 
 def refresh_of(pipeline: Pipeline, role: str) -> Ingest | None:
@@ -20,3 +24,15 @@ def refresh_of(pipeline: Pipeline, role: str) -> Ingest | None:
     if not len(period.times(ingest.step_hours)):
         return None
     return pipeline.ingest_of(role, period, list(ingest.wanted), allow_gaps=True, refreshing=True)
+
+
+def operations_of(pipeline: Pipeline) -> tuple[CycleJob, OperationalScoreJob] | None:
+    """None until a model has been promoted."""
+    if not (promotions := promotions_of(pipeline)).history():
+        return None
+    forecasting, config = forecasting_of(pipeline, Options(model=PROMOTED), pipeline.scratch), pipeline.config
+    trained_on = pipeline.ingests.get(config.forecast_role)
+    return (
+        CycleJob(forecasting, config.operations, promotions.folder),
+        OperationalScoreJob(promotions.folder, forecasting.supply, trained_on.archive if trained_on else None),
+    )

@@ -23,7 +23,7 @@ from baguan.flows import crashes, summaries
 from baguan.flows.board import Board, Notice
 from baguan.flows.failures import message_for
 from baguan.flows.pipeline import Pipeline
-from baguan.flows.refresh import refresh_of
+from baguan.flows.refresh import operations_of, refresh_of
 from baguan.flows.task_reporter import TaskReporter
 from baguan.flows.terminal import Terminal
 from baguan.storage.errors import BaguanError
@@ -107,10 +107,18 @@ class PipelineRun:
                     self._subflow(stage, unfinished)
 
     def refresh(self) -> None:
-        """One source's failure does not keep the other from being refreshed."""
+        """The forecast comes first, since an archive's source may keep it waiting for hours. No part's failure
+        keeps the others from being done."""
         failures: dict[str, BaseException] = {}
         refreshed: list[Ingest] = []
         with self._on_show(0):
+            try:
+                operations = operations_of(self.pipeline)
+            except BaguanError as error:
+                operations, failures["forecast"] = None, error
+            if operations:
+                self._total = len(operations)
+                failures |= self._tasks(operations[:1])
             for role in self.pipeline.ingests:
                 try:
                     if ingest := refresh_of(self.pipeline, role):
@@ -118,10 +126,13 @@ class PipelineRun:
                         refreshed.append(ingest)
                 except BaguanError as error:
                     failures[f"refresh {role}"] = error
-            self._total = sum(len(ingest.jobs) for ingest in refreshed)
+            self._total += sum(len(ingest.jobs) for ingest in refreshed)
             for ingest in refreshed:
                 failures |= self._tasks(ingest.jobs)
             self._show("coverage", "What the archives hold", summaries.coverage(refreshed))
+            if operations:
+                failures |= self._tasks(operations[1:])
+                self._show("operations", "Scheduled forecasts", summaries.operations(operations[0].operations))
             _raise(failures)
 
     def _subflow(self, stage: Stage, jobs_for_dask: int) -> None:

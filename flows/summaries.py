@@ -5,14 +5,17 @@ import re
 from collections.abc import Iterable, Sequence
 
 from baguan.flows.pipeline import Pipeline
+from baguan.storage.folder import Folder
 from baguan.storage.periods import describe_times
 from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.stage import Ingest
-from baguan.tasks.report.numbers import rounded
+from baguan.tasks.report.numbers import BEST_CASE_NOTE, rounded
 from baguan.tasks.report.stage import MAP
 from baguan.tasks.superres.stage import SuperresJob
+from baguan.tasks.verify.operational import read_operational_scores
 from baguan.tasks.verify.scorecard import read_scores
 
+_RECENT_FORECASTS = 120
 _SIMULATED = "**Simulated data.** These figures say nothing about real weather.\n\n"
 
 
@@ -79,6 +82,7 @@ def scorecard(pipeline: Pipeline) -> str:
 
     rows = [[c.name, c.variable.units, *(cell(c.name, lead) for lead in leads)] for c in pipeline.channels]
     text = _SIMULATED if pipeline.experiment.data_label == "simulated" else ""
+    text += f"**{BEST_CASE_NOTE}**\n\n" if pipeline.config.boundary.width else ""
     text += f"RMSE on the {scores.period.iloc[0]} period, and its difference from persistence.\n\n"
     text += _table(["Variable", "Units", *(f"{lead} h" for lead in leads)], rows)
     if pipeline.report.state() == "done":
@@ -86,6 +90,34 @@ def scorecard(pipeline: Pipeline) -> str:
         text += f"\n\n![A forecast beside its analysis](data:image/png;base64,{picture})"
         text += f"\n\nThe full report: {literal(pipeline.outputs()['report'])}"
     return text
+
+
+def operations(folder: Folder) -> str:
+    latest, missed = (
+        folder.read_json("latest.json"),
+        [name.removesuffix(".json") for name in (folder / "missed").names()],
+    )
+    lines = [_SIMULATED.strip()] if latest and latest["data"] == "simulated" else []
+    lines += [
+        f"The newest forecast is from {latest['start']}, by the model {latest['baguan_model']}."
+        if latest
+        else "No forecast yet."
+    ]
+    lines += [f"**Missed:** {', '.join(missed[-10:])}."] if missed else []
+    scores = read_operational_scores(folder).query("metric == 'rmse' and lead_hours in (6, 24, 48, 72, 120)")
+    recent = scores[scores.start.isin(sorted(set(scores.start))[-_RECENT_FORECASTS:])]
+    rows = [
+        [
+            name,
+            units,
+            f"{lead} h",
+            own.start.nunique(),
+            *(rounded(own[own.model == model].value.mean()) for model in ("forecaster", "persistence")),
+        ]
+        for (name, units, lead), own in recent.groupby(["variable", "units", "lead_hours"])
+    ]
+    header = ["Variable", "Units", "Lead", "Forecasts", "RMSE", "Persistence"]
+    return "\n\n".join([*lines, _table(header, rows)] if rows else lines)
 
 
 def curve(name: str, rows: list[list[float]]) -> str:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
-from baguan.tasks.report.numbers import rounded
+from baguan.tasks.report.numbers import BEST_CASE_NOTE, rounded
 from baguan.tasks.reporter import Reporter
 
 if TYPE_CHECKING:
@@ -98,6 +98,8 @@ class Terminal(Reporter):
             ]
             table.add_row(f"{name} ({units[name]})", *cells)
         self.console.print(table)
+        if (scores.boundary != "none").any():
+            self.console.print(BEST_CASE_NOTE)
 
     def show_outputs(self, outputs: dict[str, str | None]) -> None:
         self.console.print()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from baguan.models.forcing import Insolation, rim_mask
 from baguan.models.patches import PatchNetwork
 from baguan.models.pieces import pieces_of
 from baguan.models.siamese import Baguan
@@ -24,11 +25,19 @@ class Forecaster(nn.Module):
     statics: Tensor
 
     def __init__(
-        self, network: PatchNetwork, inputs: int, statics: int, lead_hours: int = 6, residual: bool = True
+        self,
+        network: PatchNetwork,
+        inputs: int,
+        statics: int,
+        lead_hours: int = 6,
+        residual: bool = True,
+        boundary_width: int = 0,
+        insolation: Insolation | None = None,
     ) -> None:
         super().__init__()
         self.network = network
         self.inputs, self.lead_hours, self.residual = inputs, lead_hours, residual
+        self.boundary_width, self.insolation = boundary_width, insolation
         channels, grid = network.shape.outputs, network.shape.grid
         # `scale` is the size, in physical units, of one unit of the network's output.
         for name, start in (
@@ -48,19 +57,43 @@ class Forecaster(nn.Module):
         """The next state before `constrain`, finite everywhere.
 
         `state`: (batch, channels or inputs, rows, cols), NaN where missing; `day` and `hour` are its own.
-        `given` is what a regional model takes from outside.
+        `given` comes from outside. With a boundary it is the next state, of which only the rim is read; for
+        Baguan's regional model, the coarse model's tokens.
         """
-        outer = {} if given is None else {"outer": given}
-        return self.next_state(state, self.network.encode(self.normalised(state), day, hour, chance, **outer))
+        rim, outer = (given, {}) if self.boundary_width or given is None else (None, {"outer": given})
+        tokens = self.network.encode(self.normalised(state, day, hour, rim), day, hour, chance, **outer)
+        after = self.next_state(state, tokens)
+        if rim is None:
+            return after
+        forced = torch.where(self._forced(rim), rim[:, : self.inputs], after[:, : self.inputs])
+        return torch.cat([forced, after[:, self.inputs :]], dim=1)
+
+    def _rim(self) -> Tensor:
+        return rim_mask(self.network.shape.grid, self.boundary_width, self.mean.device)
+
+    def _forced(self, given: Tensor) -> Tensor:
+        return self._rim() & self.valid[: self.inputs] & ~given[:, : self.inputs].isnan()
+
+    @property
+    def predicted(self) -> Tensor:
+        """(channels, rows, cols): the points that are the model's own work, and so count in the loss."""
+        return self.valid & ~self._rim() if self.boundary_width else self.valid
 
     def _pieces(self, state: Tensor) -> list[slice]:
         return pieces_of(self.inputs, state[:, 0].numel())
 
-    def normalised(self, state: Tensor) -> Iterator[Tensor]:
-        """The network's inputs, a few channels at a time."""
+    def normalised(self, state: Tensor, day: Tensor, hour: Tensor, rim: Tensor | None = None) -> Iterator[Tensor]:
+        """The network's inputs, a few channels at a time: the state, the statics, the sunshine, and how the rim
+        will change."""
         for piece in self._pieces(state):
             yield (self._known(state, piece) - self.mean[piece]) / self.std[piece]
         yield self.statics.expand(len(state), -1, -1, -1)
+        if self.insolation:
+            yield self.insolation(day, hour, self.lead_hours)
+        if self.boundary_width:
+            own = slice(self.inputs)
+            rim = torch.full_like(state, torch.nan) if rim is None else rim
+            yield torch.where(self._forced(rim), (rim[:, own] - self._known(state, own)) / self.scale[own], 0.0)
 
     def next_state(self, state: Tensor, tokens: Tensor) -> Tensor:
         bases = (self._known(state, piece) if self.residual else self.mean[piece] for piece in self._pieces(state))
@@ -89,6 +122,6 @@ class Reconstructor(Forecaster):
         self, first: Tensor, second: Tensor, day: Tensor, hour: Tensor, hours: Tensor, places: Tensor
     ) -> Tensor:
         # Dropping the masked tokens is not enough: a global grid's padding repeats points in other patches.
-        shown = self.normalised(torch.where(self.network.points_of(places), second, torch.nan))
-        earlier = self.normalised(first) if self.residual else None
+        shown = self.normalised(torch.where(self.network.points_of(places), second, torch.nan), day, hour)
+        earlier = self.normalised(first, day, hour) if self.residual else None
         return self.next_state(first, self.network.reconstruct(earlier, shown, day, hour, hours, places))

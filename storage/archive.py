@@ -20,7 +20,7 @@ from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
 from baguan.storage.periods import Times, describe_times
 from baguan.storage.shards import BrokenShard, ReadRange
-from baguan.storage.variables import Channel
+from baguan.storage.variables import Channel, Variable
 from baguan.storage.zarr_layout import MAX_TIMES_PER_SHARD, ORIGIN, ZarrLayout
 
 FORMAT_VERSION = 1
@@ -114,6 +114,16 @@ class Archive:
             lease.check()
             self.folder.write_json(_DESCRIPTION, wanted)
             self.reload()
+
+    def channels(self) -> list[Channel]:
+        """All that it has room for, as far as reading them needs to know."""
+        channels = []
+        for name in (self.folder / "ledger").names():
+            base, _, level = (name, "", "") if name in self._description["variables"] else name.rpartition("_")
+            dimensions = (self.data.read_json(f"{base}/zarr.json") or {}).get("dimension_names", ["time"])
+            variable = Variable(base, base, self._description["variables"][base], static="time" not in dimensions)
+            channels.append(Channel(variable, int(level) if level else None))
+        return channels
 
     def entry(self, channel: Channel, time: int) -> Entry | None:
         return self._page(channel, self._page_number(time)).get(time)

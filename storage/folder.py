@@ -6,9 +6,10 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 
@@ -109,18 +110,31 @@ class Folder:
         if not self.is_local:
             self.fs.pipe_file(self.locate(name), bytes(data))
             return
+        with self._replacing(name, durable) as file:
+            file.write(data)
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str, durable: bool) -> Iterator[BinaryIO]:
         target = Path(self.locate(name))
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
         try:
             with partial.open("wb") as file:
-                file.write(data)
+                yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def put(self, name: str, file: Path) -> None:
+        """As `write`, from a file that may be too large for memory."""
+        if not self.is_local:
+            self.fs.put_file(str(file), self.locate(name))
+            return
+        with self._replacing(name, durable=True) as target, file.open("rb") as source:
+            shutil.copyfileobj(source, target)
 
     def write_json(self, name: str, value: Any, *, durable: bool = True) -> None:
         self.write(name, canonical_json(value).encode(), durable=durable)

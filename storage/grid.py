@@ -72,6 +72,16 @@ class Grid:
         inside_cols = self.periodic or (cols[0] >= -margin and cols[-1] <= self.cols - 1 + margin)
         return bool(inside_rows and inside_cols)
 
+    def inside(self, rim: int) -> "Grid":
+        """Without so many rows and columns at each edge."""
+        corner = (self.north - rim * self.lat_step, self.west + rim * self.lon_step)
+        return Grid.canonical(*corner, self.lat_step, self.lon_step, self.rows - 2 * rim, self.cols - 2 * rim)
+
+    @property
+    def area(self) -> tuple[float, float, float, float]:
+        """North, west, south and east."""
+        return self.north, self.west, float(self.latitudes[-1]), float(self.longitudes[-1])
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

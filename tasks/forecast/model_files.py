@@ -4,18 +4,18 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors.torch
 import torch
 
 from baguan.models.baguan_hr import BaguanHR, BaguanHRShape
+from baguan.models.forcing import Insolation
 from baguan.models.forecaster import Forecaster, Reconstructor
 from baguan.models.patches import PatchNetwork
 from baguan.models.siamese import Baguan, BaguanShape
 from baguan.storage.errors import require_format
 from baguan.storage.grid import Grid
-from baguan.storage.outputs import Output
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import on_device
 from baguan.tasks.settings import Runtime
@@ -40,13 +40,20 @@ def channel_groups(inputs: Sequence[Channel], statics: int) -> list[list[int]]:
     return [group for group in groups if group]
 
 
+def input_names(architecture: Architecture, channels: Sequence[Channel], statics: Sequence[str]) -> list[str]:
+    """In the order of `Forecaster.normalised`."""
+    own = [channel.name for channel in channels if not channel.variable.output_only]
+    rim = [f"{name} at the rim" for name in own if architecture.boundary_width]
+    return [*own, *statics, *["the insolation"] * architecture.insolation, *rim]
+
+
 def input_groups(architecture: Architecture, inputs: Sequence[Channel], statics: int) -> list[list[int]]:
-    """Baguan aggregates all variables at once."""
-    return (
-        channel_groups(inputs, statics)
-        if architecture.recipe == "baguanhr"
-        else [list(range(len(inputs) + statics))]
-    )
+    """The insolation goes with the statics, and the rim has groups of its own. Baguan aggregates all at once."""
+    groups = channel_groups(inputs, statics + architecture.insolation)
+    if architecture.boundary_width:
+        first = len(inputs) + statics + architecture.insolation
+        groups += [[first + index for index in group] for group in channel_groups(inputs, 0)]
+    return groups if architecture.recipe == "baguanhr" else [sorted(set[int]().union(*groups))]
 
 
 def build_forecaster(
@@ -74,7 +81,21 @@ def build_forecaster(
         outer_width = decoder.width if role == "regional" else 0
         bare = Baguan(BaguanShape(**shape, lead_hours=architecture.lead_hours, outer_width=outer_width))
     wrapper = Reconstructor if role in ("siamese", "mae") else Forecaster
-    return wrapper(bare, len(inputs), statics, architecture.lead_hours, residual=role not in ("mae", "subseasonal"))
+    sun = (
+        Insolation(tuple(grid.latitudes.tolist()), tuple(grid.longitudes.tolist()))
+        if architecture.insolation
+        else None
+    )
+    residual = role not in ("mae", "subseasonal")
+    return wrapper(bare, len(inputs), statics, architecture.lead_hours, residual, architecture.boundary_width, sun)
+
+
+class Stored(Protocol):
+    """A finished model's files, in its folder or in an exported file."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def digest(self, *names: str) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -84,9 +105,9 @@ class Description:
     stored: dict[str, Any]
 
     @classmethod
-    def of(cls, output: Output) -> "Description":
+    def of(cls, output: Stored) -> "Description":
         stored = json.loads(output.read(DESCRIPTION))
-        require_format(stored.get("format"), FORMAT_VERSION, output.folder.locate(DESCRIPTION))
+        require_format(stored.get("format"), FORMAT_VERSION, "The model")
         return cls(stored)
 
     @property
@@ -106,7 +127,7 @@ class Description:
         return Grid(**self.stored["grid"])
 
 
-def load_forecaster(output: Output, runtime: Runtime, device: torch.device | None = None) -> Forecaster:
+def load_forecaster(output: Stored, runtime: Runtime, device: torch.device | None = None) -> Forecaster:
     about = Description.of(output)
     with torch.device("meta"):
         model = build_forecaster(about.architecture, about.channels, len(about.statics), about.grid)

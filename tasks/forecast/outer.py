@@ -37,9 +37,8 @@ class OuterModel:
         @torch.no_grad()
         def given(times: np.ndarray) -> Tensor:
             nonlocal state
-            tokens = model.network.encode(
-                model.normalised(state), *calendar(times - model.lead_hours, state.device)
-            )
+            day, hour = calendar(times - model.lead_hours, state.device)
+            tokens = model.network.encode(model.normalised(state, day, hour), day, hour)
             state = model.constrain(model.next_state(state, tokens))
             return bicubic(tokens.movedim(-1, 1), rows, cols, self.grid.periodic).movedim(1, -1)
 

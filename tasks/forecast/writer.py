@@ -1,8 +1,6 @@
-"""A forecast as a CF dataset, written a lead at a time and put in place only when whole."""
+"""A forecast as a CF dataset in NetCDF or zarr, written a lead at a time."""
 
-import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +9,13 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
-from baguan.storage.periods import to_datetime, to_datetime64
+from baguan.storage.periods import to_datetime, to_datetime64, to_hours
 from baguan.storage.variables import Channel
 from baguan.storage.zarr_layout import COORDINATE_ATTRIBUTES, consolidate
 
-
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".nc", ".zarr"):
-        raise BaguanError(f"`--out` must end in .nc or .zarr, not '{path.name}'.")
-    if path.is_dir() and any(path.iterdir()) and not _is_forecast_store(path):
-        raise BaguanError(f"{path} is a folder that holds no forecast of Baguan's. Choose another `--out`.")
-
-
-def _is_forecast_store(path: Path) -> bool:
-    return (path / "forecast_reference_time" / "zarr.json").exists() and "baguan_model" in (
-        path / "zarr.json"
-    ).read_text(encoding="utf-8")
+# Each lead in hours, and its state (channels, rows, cols).
+States = Iterable[tuple[int, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +28,8 @@ class Forecast:
     attributes: dict[str, Any]
     members: int | None = None
     mean_hours: int = 0
+    # The input channels at the start.
+    initial: Callable[[], np.ndarray] | None = None
 
     def dataset(self, lead: int, state: np.ndarray) -> xr.Dataset:
         """One time. A variable is NaN on levels that only others have, and for members that a lead lacks."""
@@ -76,40 +65,57 @@ class Forecast:
         coordinates["forecast_period"] = ("time", [lead], {"standard_name": "forecast_period", "units": "hours"})
         if self.members:
             coordinates["member"] = ("member", np.arange(self.members), {"standard_name": "realization"})
-        comment = (
-            {"comment": f"Each value is the mean of the {self.mean_hours} h up to its time."}
-            if self.mean_hours
-            else {}
-        )
-        return xr.Dataset(variables, coordinates, {"Conventions": "CF-1.11", **self.attributes, **comment})
+        for name, variable in {channel.variable.name: channel.variable for channel in self.channels}.items():
+            own = ["forecast_reference_time", "forecast_period"]
+            # Periods differ between variables, so each length has a time coordinate of its own to carry the bounds.
+            if hours := self.mean_hours or variable.accumulation_hours:
+                own.append(clock := f"time_{hours}h")
+                about = {"long_name": f"End of the {hours}-hour period", "bounds": f"{clock}_bounds"}
+                coordinates[clock] = ("time", axes["time"], about)
+                coordinates[f"{clock}_bounds"] = (
+                    ("time", "bounds"),
+                    _moments([[self.start + lead - hours, self.start + lead]]),
+                )
+            variables[name].encoding["coordinates"] = " ".join(own)
+        return xr.Dataset(variables, coordinates, {"Conventions": "CF-1.11", **self.attributes})
 
 
 def _moments(times: Any) -> np.ndarray:
     return to_datetime64(times).astype("datetime64[ns]")
 
 
-def write_forecast(path: Path, forecast: Forecast, states: Iterable[tuple[int, np.ndarray]]) -> None:
-    """`states` gives each lead in hours and its state (channels, rows, cols)."""
-    check_destination(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    clock = {"time": {"units": f"hours since {to_datetime(forecast.start)}", "dtype": "int64"}}
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        unfinished = Path(folder) / path.name
-        for index, (lead, state) in enumerate(states):
-            dataset = forecast.dataset(lead, state)
-            if path.suffix.lower() == ".zarr":
-                how: dict[str, Any] = {"append_dim": "time"} if index else {"encoding": clock}
-                dataset.to_zarr(unfinished, consolidated=False, **how)
-            elif index == 0:
-                packing = {name: {"zlib": True, "complevel": 1} for name in dataset.data_vars}
-                dataset.to_netcdf(unfinished, unlimited_dims=["time"], encoding=clock | packing)
-            else:
-                with netCDF4.Dataset(unfinished, "a") as file:
-                    file["time"][index] = file["forecast_period"][index] = lead
-                    for name, data in dataset.data_vars.items():
-                        file[str(name)][index] = data.values[0]
-        if unfinished.is_dir():
-            consolidate(unfinished)
-        if path.is_dir():
-            shutil.move(path, Path(folder) / "replaced")
-        unfinished.replace(path)
+def _clocks(dataset: xr.Dataset, start: int) -> dict[Hashable, dict[str, Any]]:
+    names = [name for name, axis in dataset.coords.items() if axis.dtype.kind == "M" and "time" in axis.dims]
+    return {name: {"units": f"hours since {to_datetime(start)}", "dtype": "int64"} for name in names}
+
+
+def write_zarr(path: Path, forecast: Forecast, states: States) -> None:
+    for index, (lead, state) in enumerate(states):
+        dataset = forecast.dataset(lead, state)
+        how: dict[str, Any] = {"append_dim": "time"} if index else {"encoding": _clocks(dataset, forecast.start)}
+        dataset.to_zarr(path, consolidated=False, **how)
+    consolidate(path)
+
+
+def write_netcdf(path: Path, forecast: Forecast, states: States) -> None:
+    for index, (lead, state) in enumerate(states):
+        dataset = forecast.dataset(lead, state)
+        if index == 0:
+            for data in dataset.data_vars.values():
+                data.encoding |= {"zlib": True, "complevel": 1}
+            dataset.to_netcdf(path, unlimited_dims=["time"], encoding=_clocks(dataset, forecast.start))
+            continue
+        with netCDF4.Dataset(path, "a") as file:
+            for name, one in dataset.variables.items():
+                if "time" in one.dims:
+                    file[str(name)][index] = (
+                        to_hours(one.values[0]) - forecast.start if one.dtype.kind == "M" else one.values[0]
+                    )
+
+
+def read_netcdf(path: Path, channels: Sequence[Channel]) -> States:
+    """What `write_netcdf` was given, without members."""
+    with xr.open_dataset(path, decode_timedelta=False, cache=False) as dataset:
+        for index, lead in enumerate(dataset.forecast_period.values.tolist()):
+            fields = (dataset[c.variable.name][index].sel({"level": c.level} if c.level else {}) for c in channels)
+            yield lead, np.stack([field.values for field in fields])

@@ -43,7 +43,10 @@ class FilesSource(Source):
         for pattern in self.settings.paths:
             found = matching(pattern)
             # A run's own outputs may lie among its inputs, as under `paths: [.]`.
-            own = [self.run.scratch, *(Path(self.run.root.url) / name for name in ("archives", "forecasts"))]
+            own = [
+                self.run.scratch,
+                *(Path(self.run.root.url) / name for name in ("archives", "forecasts", "operations")),
+            ]
             own = [folder for folder in own if not Path(pattern).is_relative_to(folder)]
             paths |= dict.fromkeys(path for path in found if not any(map(path.is_relative_to, own)))
             if not found:
@@ -142,10 +145,26 @@ class FilesSource(Source):
                     changed.append(time)
         return changed
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._files
+
+    def offers(self, channel: Channel) -> bool:
+        return any(self._inventory.derive(channel, time) for time in self._inventory.times(channel))
+
     def latest(self, channels: Sequence[Channel]) -> int | None:
-        newest_first = sorted(self._inventory.times(channels[0]), reverse=True)
-        on_step = (time for time in newest_first if time % self.run.step_hours == 0)
-        return next((time for time in on_step if all(self._inventory.derive(c, time) for c in channels)), None)
+        """The later steps of the newest forecast are not yet analyses."""
+        if self.is_empty:
+            return None
+        inventory = self._inventory
+        newest_first = sorted(
+            (t for t in inventory.times(channels[0]) if t % self.run.step_hours == 0), reverse=True
+        )
+        whole = (time for time in newest_first if all(inventory.derive(channel, time) for channel in channels))
+        if (newest := next(whole, None)) is None or channels[0].variable.accumulation_hours:
+            return newest
+        start = newest - (inventory.derive(channels[0], newest) or [])[0].copies[0].field.lead
+        return start if all(inventory.derive(channel, start) for channel in channels) else newest
 
     def check(self, lacking: Wanted, reporter: Reporter) -> None:
         absent: list[str] = []

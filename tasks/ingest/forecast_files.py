@@ -11,9 +11,11 @@ import numpy as np
 import xarray as xr
 
 from baguan.storage.errors import BaguanError
+from baguan.storage.grid import Grid
 from baguan.tasks.ingest import cf_axes
 from baguan.tasks.ingest.cf import recognise, scan_dataset
 from baguan.tasks.ingest.fields import Field, Recogniser, Scan
+from baguan.tasks.ingest.geometry import UnusableGrid
 from baguan.tasks.ingest.raw import UNREADABLE, RawFile, contents_of, scan_path
 from baguan.tasks.ingest.services.zarr_store import open_store
 from baguan.tasks.ingest.settings import Patience
@@ -112,3 +114,17 @@ class ForecastFiles:
             with _readable(holder.file):
                 files.append(holder.of(start))
         return files
+
+
+def reading_grid(files: Iterable[RawFile], ours: Grid, what: str) -> Grid:
+    """Our own grid, unless the files are coarser and must be interpolated from theirs."""
+    try:
+        grids = [geometry.own_grid for file in files for geometry in file.scan.geometries]
+    except UnusableGrid as error:
+        raise BaguanError(f"{what} {error}.") from None
+    own = max(grids, key=lambda grid: grid.lat_step, default=ours)
+    if own.lat_step <= 1.01 * ours.lat_step and own.lon_step <= 1.01 * ours.lon_step:
+        return ours
+    if not own.covers(ours, margin=1):
+        raise BaguanError(f"{what} ({own}) does not cover our grid ({ours}). Give forecasts that do.")
+    return own

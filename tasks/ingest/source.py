@@ -60,6 +60,10 @@ class Source(ABC):
     def latest(self, channels: Sequence[Channel]) -> int | None:
         """The newest time at which all these channels should be there to fetch."""
 
+    def offers(self, channel: Channel) -> bool:
+        """At any time at all, as far as can be told without fetching data."""
+        return True
+
     def may_be_final(self, time: int) -> bool:
         """Whether a provisional field is worth fetching again. Local files tell by `outdated` instead."""
         return False

@@ -20,6 +20,15 @@ _KINDS: dict[str, type[Source]] = {
     "ncar": NcarSource,
     "simulated": SimulatedSource,
 }
+CREDITS = {
+    "files": "data from files, under their provider's terms",
+    "cds": "modified Copernicus Climate Change Service information (ERA5)",
+    "mars": "modified ECMWF data, under the MARS licence",
+    "opendata": "modified ECMWF open data (CC BY 4.0)",
+    "zarr": "data from a zarr store, under its provider's terms; for ERA5, those of Copernicus",
+    "ncar": "modified ECMWF data from NSF NCAR's data set d113001",
+    "simulated": "simulated data, which is not weather",
+}
 
 
 def open_source(settings: Any, surroundings: Surroundings) -> Source:

@@ -1,5 +1,10 @@
 """Scores as people read them."""
 
+BEST_CASE_NOTE = (
+    "Best case: the forecaster was given the analysis at its rim, which is left out of every score. "
+    "With a forecast at the rim, as in operation, its errors will be larger."
+)
+
 
 def rounded(value: float) -> str:
     """Three significant digits, without an exponent for large values."""

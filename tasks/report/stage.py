@@ -9,8 +9,10 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from baguan.tasks.ingest.sources import CREDITS
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.report import tables
+from baguan.tasks.report.numbers import BEST_CASE_NOTE
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.training.job import TrainingJob
@@ -18,9 +20,6 @@ from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.scorecard import DIFFERENCES, ScorecardJob, read_scores
 
 REPORT, MAP = "report.html", "map.png"
-_ECMWF = "ECMWF data"
-_CREDITS = {"cds": "modified Copernicus Climate Change Service information", "mars": _ECMWF, "opendata": _ECMWF}
-_CREDITS["ncar"] = "ECMWF data from NSF NCAR"
 
 
 class ReportJob(OutputJob):
@@ -42,11 +41,11 @@ class ReportJob(OutputJob):
         facts["Statics"] = ", ".join(channel.name for channel in experiment.statics) or "none"
         facts |= {f"Period: {name}": str(period) for name, period in vars(experiment.periods).items() if period}
         facts |= {f"Baseline: {one.name}": f"where coarser, by {one.settings.upscale}" for one in self.baselines}
-        credits = [_CREDITS.get(kind) for kind in sources.values()]
+        credits = [CREDITS[kind] for kind in sources.values()]
         credits += ["Meteostat's station data"] * bool(stations and stations.settings.source == "meteostat")
         credits += ["NOAA NCEI's IBTrACS"] * bool(self.verification.best_tracks)
         credits += ["Natural Earth's coastlines"] * (experiment.data_label != "simulated")
-        return facts | {"Contains": "; ".join(dict.fromkeys(filter(None, credits))) or "simulated data only"}
+        return facts | {"Credits": "; ".join(dict.fromkeys(filter(None, credits)))}
 
     def inputs(self) -> dict[str, Any]:
         return {
@@ -100,6 +99,7 @@ class ReportJob(OutputJob):
             track_errors=tables.track_errors(scores),
             pictures=self._pictures(scores, reporter),
             evaluate=verification.settings,
+            caveat=BEST_CASE_NOTE if verification.rim else None,
             simulated=self.experiment.data_label == "simulated",
             starts=int(scores[(scores.model == "forecaster") & (scores.metric == "rmse")].starts.max()),
             blocks=int(differences[differences.model == "forecaster"].blocks.max()),

@@ -112,7 +112,8 @@ class Iterated(SingleStep):
         times, (initial, *targets) = batch
         state = self._tensor(initial)
         for step, target in enumerate(targets):
-            prediction = runner(state, *calendar(times + step * self.lead, self.device))
+            rim = self._tensor(target) if self.model.boundary_width else None
+            prediction = runner(state, *calendar(times + step * self.lead, self.device), None, rim)
             state = self.model.constrain(prediction.detach())
             yield self._error(prediction, target) / len(targets)
 
@@ -132,5 +133,5 @@ class Regional(SingleStep):
         super().__init__(model, samples, validation, most_validated, _REGIONAL_VALIDATION_STEPS)
         self.outer, self.coarse = outer, coarse
 
-    def _given(self, starts: np.ndarray) -> Given:
+    def _given(self, starts: np.ndarray, analyses: Callable[[np.ndarray], np.ndarray]) -> Given:
         return self.outer.tokens_for(self.model, self.validation.archive.grid, self.coarse.read(starts))

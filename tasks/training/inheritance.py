@@ -6,9 +6,8 @@ import safetensors.torch
 import torch
 
 from baguan.models.forecaster import Forecaster
-from baguan.storage.outputs import Output
 from baguan.storage.variables import Channel
-from baguan.tasks.forecast.model_files import WEIGHTS, Description, input_groups
+from baguan.tasks.forecast.model_files import WEIGHTS, Description, Stored, input_groups, input_names
 from baguan.tasks.training.settings import Architecture
 
 _BY_INPUT = tuple(f"network.embedding.{name}" for name in ("patch_weight", "patch_bias", "channel_embedding"))
@@ -17,22 +16,18 @@ _GROUPS, _DECODER = "network.embedding.within_groups", ("network.decoder.", "net
 _NEW_INPUT_SCALE = 0.1
 
 
-def _input_names(channels: Sequence[Channel], statics: Sequence[str]) -> list[str]:
-    return [*(channel.name for channel in channels if not channel.variable.output_only), *statics]
-
-
 def _named_groups(
     architecture: Architecture, channels: Sequence[Channel], statics: Sequence[str]
 ) -> list[set[str]]:
     names, inputs = (
-        _input_names(channels, statics),
+        input_names(architecture, channels, statics),
         [channel for channel in channels if not channel.variable.output_only],
     )
     return [{names[index] for index in group} for group in input_groups(architecture, inputs, len(statics))]
 
 
 @torch.no_grad()
-def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Channel], source: Output) -> None:
+def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Channel], source: Stored) -> None:
     """Overwrite a fresh model with all that applies of a stored one on the same grid, with the same statics.
 
     A model with another task passes on its encoder only. Otherwise its normalisation is kept too.
@@ -46,7 +41,11 @@ def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Ch
 
     ours[_BY_INPUT[0]].mul_(_NEW_INPUT_SCALE)
     for key in _BY_INPUT:
-        by_name(key, _input_names(about.channels, about.statics), _input_names(channels, about.statics))
+        by_name(
+            key,
+            input_names(about.architecture, about.channels, about.statics),
+            input_names(architecture, channels, about.statics),
+        )
     for key in ("network.head.weight", "mean", "std", "scale") if same_task else ():
         by_name(key, [channel.name for channel in about.channels], [channel.name for channel in channels])
     old_groups = _named_groups(about.architecture, about.channels, about.statics)

@@ -9,7 +9,8 @@ from baguan.storage.folder import Folder
 from baguan.storage.outputs import Output
 from baguan.storage.periods import Period
 from baguan.tasks.experiment import Experiment
-from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS, Description
+from baguan.tasks.forecast.exported import is_exported, open_exported
+from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS, Description, Stored
 from baguan.tasks.jobs import OutputJob
 
 _TRAINED_ON = ("train", "synthetic", "superres")
@@ -26,12 +27,15 @@ def place_of(location: str) -> str:
 
 @dataclass(frozen=True)
 class Ancestor:
-    output: Output
+    output: Stored
     about: Description
 
     @classmethod
     def at(cls, location: str) -> "Ancestor":
-        """`location` is a model's folder, or one of its two files."""
+        """`location` is an exported model, a model's folder, or one of the two files in that."""
+        if is_exported(location):
+            model = open_exported(location)
+            return cls(model.main, model.about)
         folder = _folder_of(location)
         folder.require_reachable()
         output = Output(folder, "start_from")
@@ -79,7 +83,9 @@ class Ancestor:
 
     def made_with(self, task: str) -> tuple[str, Output] | None:
         """The place and output of a statistics or super-resolution task behind it, if that is at hand."""
-        if (place := self.about.stored.get("made_with", {}).get(task)) is None:
+        if (place := self.about.stored.get("made_with", {}).get(task)) is None or not isinstance(
+            self.output, Output
+        ):
             return None
         root = Folder(self.output.folder.url.rsplit("/", 2)[0])
         output = Output(Folder(place) if "://" in place or place.startswith("/") else root / place, task)

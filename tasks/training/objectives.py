@@ -62,7 +62,7 @@ class SingleStep(Objective):
         self, model: Forecaster, samples: Samples, validation: Series, most_validated: int, horizon: int = 1
     ) -> None:
         self.model, self.samples, self.validation = model, samples, validation
-        self.device, self.lead = model.mean.device, model.lead_hours
+        self.device, self.lead, self.counted = model.mean.device, model.lead_hours, model.predicted
         self.latitude = torch.from_numpy(validation.archive.grid.latitude_weights()).to(model.mean)
         while horizon and not len(starts := starts_with_targets(validation, multiples(self.lead, horizon))):
             horizon -= 1
@@ -83,11 +83,11 @@ class SingleStep(Objective):
 
     def _error(self, prediction: Tensor, target: np.ndarray) -> Tensor:
         scale = self.model.scale if self.weights is None else self.model.scale / self.weights
-        return state_mae(prediction, self._tensor(target), self.latitude, self.model.valid, scale)
+        return state_mae(prediction, self._tensor(target), self.latitude, self.counted, scale)
 
-    def _given(self, starts: np.ndarray) -> Given | None:
-        """What the model takes from outside in forecasts from these analyses."""
-        return None
+    def _given(self, starts: np.ndarray, analyses: Callable[[np.ndarray], np.ndarray]) -> Given | None:
+        """What the model takes from outside in forecasts from these starts."""
+        return (lambda times: self._tensor(analyses(times))) if self.model.boundary_width else None
 
     def _reader(self, trajectories: list[Trajectory], places: list[Place], draw: Draw) -> Callable[[], Batch]:
         chance = np.stack(
@@ -102,7 +102,7 @@ class SingleStep(Objective):
 
     def _predict(self, runner: nn.Module, states: Tensor, batch: Batch) -> Tensor:
         times = np.array([one.time(self.lead) for one in batch.trajectories])
-        outside = given(times + self.lead) if (given := self._given(times)) else None
+        outside = given(times + self.lead) if (given := self._given(times, lambda _: batch.targets)) else None
         return runner(states.to(self.device), *calendar(times, self.device), self._tensor(batch.chance), outside)
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
@@ -118,7 +118,9 @@ class SingleStep(Objective):
     def validation_losses(self, indices: Sequence[int]) -> Tensor:
         times, steps = self.validation_starts[list(indices)], self.validation_steps
         total = torch.zeros(len(times), device=self.device)
-        states = rollout(self.model, self.validation.read(times), times, steps, self._given(times))
+        states = rollout(
+            self.model, self.validation.read(times), times, steps, self._given(times, self.validation.read)
+        )
         for k, state in enumerate(states, start=1):
             stop_point()
             total += self._error(state, self.validation.read(times + k * self.lead)) / k
@@ -190,7 +192,8 @@ class Replay(SingleStep):
             one, carried = Trajectory(*numbers.tolist()), state.get(f"state/{slot}/{place}")
             if carried is None:
                 analysis = self.samples.read(np.array([one.series]), np.array([one.start]))
-                for states in rollout(self.model, analysis, np.array([one.start]), one.steps):
+                given = self._given(np.array([one.start]), partial(self.samples.read, np.array([one.series])))
+                for states in rollout(self.model, analysis, np.array([one.start]), one.steps, given):
                     carried, regenerated = states[0].cpu(), True
             assert carried is not None
             self.buffers[int(slot), int(place)] = one, carried.clone()

@@ -122,6 +122,7 @@ class ForecasterSettings(Settings):
     reuse_samples: bool = Field(
         False, description="Repeat a batch while the next is late. No run then repeats exactly."
     )
+    insolation: bool = Field(False, description="Give it each step's computed sunshine as an input.")
     pretrain: Optimisation
     finetune: Optimisation
     rollout: RolloutSettings
@@ -142,6 +143,8 @@ class Architecture(Settings):
     decoder: DecoderSettings | None = None
     lead_hours: int = 6
     role: Literal["forecast", "siamese", "mae", "regional", "subseasonal"] = "forecast"
+    boundary_width: NonNegativeInt = 0
+    insolation: bool = False
 
     def changed(self, **changes: Any) -> "Architecture":
         return self.model_copy(update=changes)

@@ -113,6 +113,8 @@ class ForecasterJob(TrainingJob):
         )
         self.calibrate(model)
         model.valid = torch.from_numpy(self.statistics.all_valid())
+        # What is only an output is neither given nor learned at the rim.
+        model.valid[model.inputs :] = model.predicted[model.inputs :]
         model.statics = torch.from_numpy(self.statistics.standardised_statics())
         if self.previous:
             inherit(model, architecture, experiment.channels, self.previous.output)

@@ -16,8 +16,7 @@ from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.experiment import Experiment
 from baguan.tasks.ingest.fields import Recogniser
-from baguan.tasks.ingest.forecast_files import ForecastFiles
-from baguan.tasks.ingest.geometry import UnusableGrid
+from baguan.tasks.ingest.forecast_files import ForecastFiles, reading_grid
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.user_files import UserFiles
@@ -100,21 +99,12 @@ class OutsideForecast(Predictor):
         return grid, [channel for channel in experiment.channels if channel in found]
 
     def _grid_for(self, files: Sequence[RawFile]) -> Grid:
-        experiment, ours = self.experiment, self.experiment.grid
+        experiment = self.experiment
         if self.settings.upscale == "superres":
             if experiment.coarse is None or not self.superres:
                 raise BaguanError(f"`{self.key}.upscale: superres` needs super-resolution models. Use bicubic.")
             return experiment.coarse.archive.grid
-        try:
-            grids = [geometry.own_grid for file in files for geometry in file.scan.geometries]
-        except UnusableGrid as error:
-            raise BaguanError(f"`{self.key}` {error}.") from None
-        own = max(grids, key=lambda grid: grid.lat_step, default=ours)
-        if own.lat_step <= 1.01 * ours.lat_step and own.lon_step <= 1.01 * ours.lon_step:
-            return ours
-        if not own.covers(ours, margin=1):
-            raise BaguanError(f"`{self.key}` ({own}) does not cover our grid ({ours}). Give forecasts that do.")
-        return own
+        return reading_grid(files, experiment.grid, f"`{self.key}`")
 
     def channels(self, period: Period) -> Sequence[Channel]:
         return self._survey[1]

@@ -101,10 +101,17 @@ class Trained(Predictor):
         )
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        ensemble = self.ensemble()
+        ensemble, forced = self.ensemble(), any(job.architecture.boundary_width for job in self.jobs.values())
+
+        def rim(times: np.ndarray) -> Tensor:
+            """Where an analysis is missing, the model forecasts its own rim."""
+            states = np.full((len(times), len(truth.channels), *self.experiment.grid.shape), np.nan, np.float32)
+            if (known := truth.has(times)).any():
+                states[known] = truth.read(times[known])
+            return torch.from_numpy(states)
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            members = ensemble.forecast(truth.read(starts), starts, leads)
+            members = ensemble.forecast(truth.read(starts), starts, leads, rim if forced else None)
             return members if self.pruning.members > 1 else map(mean_of, members)
 
         return predict

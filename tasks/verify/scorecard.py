@@ -31,6 +31,7 @@ from baguan.tasks.verify.stations import station_metrics
 from baguan.tasks.verify.temporal import temporal_correlation
 
 SCORES, DIFFERENCES, SPECTRA, TRACKS = "scores.csv", "differences.csv", "spectra.csv", "tracks.csv"
+BEST_CASE = "analyses (best case)"
 _KEYS = ["model", "variable", "region", "lead_hours", "metric"]
 _DIFFERENCE_COLUMNS = ["model", "reference", *_KEYS[1:], "difference", "low", "high", "units", "blocks"]
 _FAMILIES: dict[str, Callable[[np.ndarray], Metrics]] = {
@@ -210,7 +211,9 @@ class ScorecardJob(OutputJob):
                     )
 
     def _write(self, name: str, table: pd.DataFrame) -> None:
-        table = table.assign(data=self.experiment.data_label)
+        table = table.assign(
+            data=self.experiment.data_label, boundary=BEST_CASE if self.verification.rim else "none"
+        )
         if self.others and name in (SCORES, DIFFERENCES):
             table = pd.concat([table, *(read_scores(other, name) for other in self.others)])
         self.output.write(name, table.to_csv(index=False, float_format="%.7g").encode())
@@ -222,7 +225,7 @@ class ScorecardJob(OutputJob):
         self._write(TRACKS, tracks.assign(**texts, **times)[[*first, *tracks.columns.drop(first)]])
 
     def _write_spectra(self, sums: Mapping[Subject, Sums]) -> None:
-        rows, wavelengths = [], wavelengths_km(self.experiment.grid)
+        rows, wavelengths = [], wavelengths_km(self.experiment.grid.inside(self.verification.rim))
         for subject, models in sums.items():
             for model, (total,) in models.items():
                 for lead, own in zip(subject.leads, total, strict=True):

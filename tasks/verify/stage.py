@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from baguan.models.forcing import rim_mask
 from baguan.models.pieces import pieces_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time
@@ -91,6 +92,7 @@ class ScoreJob(OutputJob):
         statistics = replace(self.statistics, jobs=[job for job in self.statistics.jobs if job.channel in channels])
         hold_within([truth], budget)
         climatology, valid = self.verification.climatology(statistics), statistics.all_valid()
+        valid &= ~rim_mask(self.experiment.grid.shape, self.verification.rim).numpy()
         predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
         measures = self.verification.measures(self.leads, self.predictor.tracked)
         verified = [lead for lead in self.leads if truth.has(starts + lead).any()]

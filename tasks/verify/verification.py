@@ -30,6 +30,8 @@ class Verification:
     stations: StationsJob | None
     best_tracks: BestTracksJob | None
     shortest_lead: int = 6
+    # No model is scored in so many rows and columns at the edge, where the forecaster is given the analysis.
+    rim: int = 0
 
     @property
     def leads(self) -> list[int]:
@@ -75,6 +77,7 @@ class Verification:
         """What decides `measures`."""
         settings = self.settings.model_dump(mode="json")
         common: dict[str, Any] = {"regions": list(settings["regions"].items()), "pictured": self.pictured}
+        common["rim"] = self.rim
         common["stations"] = self.stations and self.stations.output.digest()
         if leads == [0]:
             return common | {"levels": settings["physics_levels"]}
@@ -87,7 +90,7 @@ class Verification:
     def measures(self, leads: Sequence[int], tracked: bool) -> list[Measure]:
         """Of forecasts, or at the one lead 0 of analyses that were brought to the fine grid."""
         grid = self.experiment.grid
-        measures: list[Measure] = [partial(errors, self.regions), partial(spectra, grid, self.pictured)]
+        measures: list[Measure] = [partial(errors, self.regions), partial(spectra, grid, self.rim, self.pictured)]
         if self.stations:
             measures.append(Stations(self.stations))
         if leads == [0]:

@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 from tiny import COARSE, Project, Recorder, Stop, StopAt
 
-from baguan.flows.forecast import make_forecast
+from baguan.flows.forecast import Options, make_forecast
 from baguan.flows.plan import plan_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import to_hours
@@ -108,7 +108,7 @@ def test_written_members_give_the_scores_of_the_ensemble(trained, tmp_path):
     truth, pipeline = xr.load_dataset(trained.folder / "coarse/test.nc").t2m, trained.pipeline(*BAGUAN)
     weights, found = scores.functions.create_latitude_weights(truth.latitude), []
     for start in pd.date_range("2024-01-15", periods=6, freq="12h"):
-        make_forecast(pipeline, start.isoformat(), "2d", tmp_path / "f.nc", Recorder(), members=True)
+        make_forecast(pipeline, start.isoformat(), "2d", tmp_path / "f.nc", Recorder(), Options(members=True))
         forecast = xr.load_dataset(tmp_path / "f.nc")
         members, observed = forecast.t2m[-1].astype(float), truth.sel(time=forecast.time[-1])
         found.append(
@@ -130,7 +130,12 @@ def test_the_regional_forecast_is_on_the_fine_grid_and_heeds_the_coarse_state(tr
     def forecast():
         trained.run(*BAGUAN, until=Stage.INGEST)
         make_forecast(
-            trained.pipeline(*BAGUAN), "2024-01-16", "12h", tmp_path / "f.nc", Recorder(), downstream="regional"
+            trained.pipeline(*BAGUAN),
+            "2024-01-16",
+            "12h",
+            tmp_path / "f.nc",
+            Recorder(),
+            Options(downstream="regional"),
         )
         return xr.load_dataset(tmp_path / "f.nc").t2m
 
@@ -206,7 +211,9 @@ def test_the_subseasonal_model_recovers_a_planted_slow_wave(tmp_path):
     means = anomalies.rolling(time=56).mean().dropna("time")[1::2]
     expected = xr.corr(means, means.shift(time=-56), "time").weighted(np.cos(np.deg2rad(truth.latitude))).mean()
     assert table["subseasonal_persistence", 672, "temporal_correlation"] == pytest.approx(float(expected), abs=1e-4)
-    make_forecast(project.pipeline(), "2023-07-01", "72h", tmp_path / "f.nc", Recorder(), downstream="subseasonal")
+    make_forecast(
+        project.pipeline(), "2023-07-01", "72h", tmp_path / "f.nc", Recorder(), Options(downstream="subseasonal")
+    )
     forecast = xr.load_dataset(tmp_path / "f.nc").t2m
     assert forecast.time.dt.strftime("%m-%d").values.tolist() == ["07-29", "08-12"]
     assert abs(forecast - truth.rolling(time=56).mean()).mean() < 0.45

@@ -99,11 +99,13 @@ def test_a_forecast_can_start_after_the_periods_from_inputs_alone(finished, tmp_
 @pytest.mark.parametrize(
     ("init", "lead", "out", "changes", "message"),
     [
-        ("2030-01-01", "6h", "f.nc", [], "no analysis to start from at 2030-01-01T00"),
+        ("2030-01-01", "6h", "f.nc", [], "no analysis at 2030-01-01T00"),
         ("2024-01-16T03", "6h", "f.nc", [], "00, 06, 12 or 18"),
         ("2024-01-16", "7h", "f.nc", [], "multiple of 6"),
         ("2024-01-16", "9999d", "f.nc", [], "366 days"),
-        ("2024-01-16", "6h", "f.csv", [], r"\.nc or \.zarr"),
+        ("2024-01-16", "6h", "f.txt", [], r"\.nc, \.zarr"),
+        ("2024-01-16", "6h", "f.csv", [], "a csv needs sites"),
+        ("latest", "6h", "f.nc", [], "2024-01-19T18, which is stale"),
         ("2024-01-16", "6h", "f.nc", ["seed=1"], "no finished forecaster"),
     ],
 )

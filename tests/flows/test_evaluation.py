@@ -15,6 +15,7 @@ import pytest
 import xarray as xr
 from tiny import PERIODS, VARIABLES, Recorder, run_jobs
 
+from baguan.flows.checks import check_pipeline
 from baguan.flows.forecast import make_forecast
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
@@ -156,7 +157,7 @@ def test_grib_forecasts_with_running_totals_as_ai_models_and_mars_write_them(fin
 def test_a_mistake_in_the_evaluation_stops_the_run_before_any_training(finished_once, change, message):
     with pytest.raises(BaguanError, match=message):
         changes = ("seed=5", f"evaluate.{change.format(folder=finished_once.folder)}")
-        finished_once.pipeline(*changes).check(None, Recorder())
+        check_pipeline(finished_once.pipeline(*changes), None, Recorder())
 
 
 def test_scoring_resumes_to_the_same_bytes_holding_one_chunk_at_a_time(finished, monkeypatch):

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from tiny import FINE, Recorder, simulated_dataset
 
+from baguan.flows.checks import check_pipeline
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.tasks.stages import Stage
@@ -136,4 +137,4 @@ def test_two_nodes_stage_and_read_only_their_own_partitions(finished, tmp_path):
 def test_ranks_that_cannot_work_are_refused_before_the_run(finished_once, changes, message, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(BaguanError, match=message):
-        finished_once.pipeline(*changes).check(None, Recorder())
+        check_pipeline(finished_once.pipeline(*changes), None, Recorder())

@@ -3,6 +3,7 @@ import safetensors.torch
 import torch
 from tiny import COARSE, FINE, PERIODS, VARIABLES, Recorder, simulated_dataset
 
+from baguan.flows.checks import check_pipeline
 from baguan.flows.upkeep import Cleaning
 from baguan.storage.errors import BaguanError
 from baguan.tasks.forecast.model_files import load_forecaster
@@ -115,4 +116,4 @@ def test_a_new_variable_is_added_to_what_the_model_knows(project, resolved, reci
 def test_a_model_that_does_not_fit_is_refused(finished, change, message):
     with pytest.raises(BaguanError, match=message):
         changes = (f"start_from={finished.output('forecaster')}", change.format(folder=finished.folder))
-        finished.pipeline(*changes).check(None, Recorder())
+        check_pipeline(finished.pipeline(*changes), None, Recorder())

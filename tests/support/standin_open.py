@@ -17,7 +17,10 @@ from baguan.tasks.ingest.grib_writer import GribEncoder
 from baguan.tasks.ingest.units import GRAVITY
 
 OPEN_SURFACE = {"2t": "t2m", "2d": "d2m", "10u": "u10", "10v": "v10", "100u": "u100", "100v": "v100", "tp": "tp6h"}
-OPEN_SURFACE |= {name: name for name in ("msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")} | {"z": "z_surface"}
+OPEN_SURFACE |= {name: name for name in ("msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")} | {
+    "z": "z_surface",
+    "ssrd": "ssrd6h",
+}
 
 
 def _date(stamp):
@@ -54,8 +57,8 @@ def _open_data_files(spacing, run, step, kind):
     for name, channel in {"-sfc": surface, "-pl": aloft, "": aloft + surface}[kind]:
         keys = {"packingType": "grid_ccsds"} | ({"paramId": 156} if name == "gh" else {})
         with GribEncoder(channel, grid, 2, **keys) as encoder:
-            if name == "tp":
-                message = encoder.encode(running_total(world, "tp", run, step), run, step, 0)
+            if name in ("tp", "ssrd"):
+                message = encoder.encode(running_total(world, name, run, step), run, step, 0)
             else:
                 message = encoder.encode(
                     world.field(channel, run + step) / (GRAVITY if name == "gh" else 1), run, step
@@ -112,7 +115,9 @@ def _ncar_file(kind, number, levels, time):
         with GribEncoder(channel, frame, dataRepresentationType=4, N=gaussian.half_rows) as encoder:
             if kind == "fc":
                 pairs = [(run, step) for run in (time, time + 12) for step in (6, 12)]
-                data += b"".join(encoder.encode(running_total(world, "tp", *pair), *pair) for pair in pairs)
+                data += b"".join(
+                    encoder.encode(running_total(world, channel.variable.parameter, *pair), *pair) for pair in pairs
+                )
             else:
                 times = [time] if level else range(time, time + 24, 6)
                 data += b"".join(encoder.encode(world.field(channel, when), when) for when in times)

@@ -14,6 +14,7 @@ import xarray as xr
 import yaml
 from standin import atmosphere
 
+from baguan.flows.checks import check_pipeline
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
 from baguan.storage.grid import Grid
@@ -90,7 +91,7 @@ def simulated_statics(grid):
 def run_jobs(pipeline, until=None, reporter=None):
     """Without Prefect. Returns the names of the jobs that did work."""
     reporter = reporter or Reporter()
-    pipeline.check(until, reporter)
+    check_pipeline(pipeline, until, reporter)
     with pipeline.in_use():
         jobs = (job for stage in stages_until(until) for job in pipeline.jobs(stage))
         return [job.name for job in jobs if pipeline.run_job(job, reporter)]

@@ -42,7 +42,7 @@ def test_all_that_open_data_offers_at_a_tenth_of_a_degree(opendata, tmp_path):
     ingested = ingest(
         tmp_path, opendata.source, [*"zuvtq", *names], "2026-10-31T18/2026-11-01T00", statics=["lsm", "z_surface"]
     )
-    assert ingested.archive.grid == Grid(10.5, 179.5, 0.1, 0.1, 11, 11) and len(ingested.wanted) == 80
+    assert ingested.archive.grid == Grid(10.5, 179.5, 0.1, 0.1, 11, 11) and len(ingested.wanted) == 81
     assert_truth(ingested, False)
 
 

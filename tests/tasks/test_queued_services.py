@@ -52,11 +52,13 @@ def files_under(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
-def test_all_82_channels_and_6_statics_arrive_and_nothing_else_stays(service, tmp_path, caplog):
+def test_the_papers_82_channels_6_statics_and_6_hour_sunshine_arrive_and_nothing_else_stays(
+    service, tmp_path, caplog
+):
     caplog.set_level(logging.DEBUG)
     reporter = Recorder()
     ingested = ingest(tmp_path, service.source, VARIABLES, PERIOD, reporter, statics=STATICS)
-    assert len(ingested.wanted) == 88 and stored(ingested)["tp1h"].max() > 1e-5
+    assert len(ingested.wanted) == 90 and stored(ingested)["tp1h"].max() > 1e-5
     assert_truth(ingested, isinstance(service, Cds))
     assert service.most_open == 2 and all(job["deleted"] for job in service.jobs.values())
     assert not files_under(tmp_path / "work/scratch") and not files_under(tmp_path / "work/orders")

@@ -16,7 +16,7 @@ from baguan.tasks.reporter import Reporter
 
 # ECMWF's short names, where they are not ours.
 SHORT_NAMES = {"t2m": "2t", "d2m": "2d", "u10": "10u", "v10": "10v", "u100": "100u", "v100": "100v"}
-SHORT_NAMES |= {"tp6h": "tp", "z_surface": "z"}
+SHORT_NAMES |= {"tp6h": "tp", "ssrd6h": "ssrd", "z_surface": "z"}
 
 
 def end_of_day_before(time: int) -> int:
@@ -35,6 +35,9 @@ class OfferingSource(Source):
     @abstractmethod
     def dates(self, channel: Channel) -> tuple[int, int] | None:
         """The first and last time at which the channel can be had; None if it never can."""
+
+    def offers(self, channel: Channel) -> bool:
+        return self.dates(channel) is not None
 
     def latest(self, channels: Sequence[Channel]) -> int | None:
         return min((dates[1] for channel in channels if (dates := self.dates(channel))), default=None)

@@ -19,7 +19,7 @@ from baguan.tasks.ingest.services.offers import SHORT_NAMES
 from baguan.tasks.ingest.services.orders import Order, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Gone, Transient
 from baguan.tasks.ingest.settings import OpenDataSettings
-from baguan.tasks.ingest.source import Wanted
+from baguan.tasks.ingest.source import Surroundings, Wanted
 from baguan.tasks.reporter import Reporter
 
 _SAME_NAME = ("u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")
@@ -79,18 +79,21 @@ class OpenDataSource(DownloadingSource):
 
     def orders(self, lacking: Wanted) -> Iterator[Order]:
         for channels, times in rectangles(lacking):
-            variable = channels[0].variable
             levels = sorted({channel.level for channel in channels if channel.level})
             for time in times.tolist():
-                run = self.static_time(channels[0]) if variable.static else time - variable.accumulation_hours
+                run, step = self._run_and_step(channels[0], time)
                 query = {
                     "date": f"{to_datetime(run):%Y-%m-%d}",
                     "time": run % 24,
-                    "step": variable.accumulation_hours,
+                    "step": step,
                     "param": list(dict.fromkeys(_PARAMETERS[channel.variable.name] for channel in channels)),
                     **({"levtype": "pl", "levelist": levels} if levels else {"levtype": "sfc"}),
                 }
                 yield Order.of(channels, np.array([time]), [query])
+
+    def _run_and_step(self, channel: Channel, time: int) -> tuple[int, int]:
+        hours = channel.variable.accumulation_hours
+        return self.static_time(channel) if channel.variable.static else time - hours, hours
 
     def fetch(self, request: Request, partial: Path) -> bool:
         chatter = io.StringIO()  # The client draws its own progress bar for each file.
@@ -106,3 +109,17 @@ class OpenDataSource(DownloadingSource):
                 raise Gone("not in the index") from None
             raise Transient("a broken index or download") from None
         return True
+
+
+class OpenDataForecast(OpenDataSource):
+    """The steps of the one forecast from `start`."""
+
+    def __init__(self, settings: OpenDataSettings, surroundings: Surroundings, start: int) -> None:
+        super().__init__(settings, surroundings)
+        self.start = start
+
+    def identity(self) -> dict[str, Any]:
+        return {"source": "opendata-forecast"}
+
+    def _run_and_step(self, channel: Channel, time: int) -> tuple[int, int]:
+        return self.start, time - self.start

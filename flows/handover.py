@@ -1,0 +1,103 @@
+"""`baguan export` and `baguan promote`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from baguan.flows.forecast import supply_of, trained_model
+from baguan.flows.pipeline import Pipeline
+from baguan.storage.errors import BaguanError
+from baguan.storage.periods import format_time, now
+from baguan.tasks.forecast.exported import FinishedModel, is_exported
+from baguan.tasks.forecast.products import ProductWriter
+from baguan.tasks.forecast.promotion import Promotions
+from baguan.tasks.ingest.sources import CREDITS
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage
+from baguan.tasks.verify.scorecard import SCORES
+
+_ABOUT_THIS_MACHINE = {"root", "scratch", "start_from", "runtime", "operations", "refresh"}
+_PRIVATE = {"paths", "path", "url", "mirror", "secret", "locations", "cyclones"}
+
+
+def _shareable(section: Any) -> Any:
+    """Without paths, addresses and the names of secrets."""
+    if not isinstance(section, dict):
+        return section
+    return {key: _shareable(value) for key, value in section.items() if key not in _PRIVATE}
+
+
+def _export(pipeline: Pipeline, path: Path, reporter: Reporter) -> FinishedModel:
+    config, trained = pipeline.config, trained_model(pipeline)
+    settings = _shareable(config.model_dump(mode="json", exclude=_ABOUT_THIS_MACHINE))
+    credits = list(dict.fromkeys(CREDITS[ingest.source.settings.source] for ingest in pipeline.ingests.values()))
+    credits += ["the data of the model that it was fine-tuned from"] * bool(config.start_from)
+    usual = {"initial": config.initial, "forecasts": config.boundary.forecasts}
+    origins = {
+        key: {"source": one.source}
+        for key, one in usual.items()
+        if one and one.source in ("opendata", "cds", "mars", "ncar")
+    }
+    extras = {
+        "config.yaml": yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode(),
+        "CREDITS.txt": "".join(["This model was trained on:\n", *(f"- {credit}\n" for credit in credits)]).encode(),
+    }
+    if not pipeline.obstacle(Stage.EVALUATE) and pipeline.scorecard.state() == "done":
+        extras[SCORES] = pipeline.scorecard.output.read(SCORES)
+    else:
+        reporter.warn("The model has not been scored, so it goes without scores. `baguan run` makes them.")
+    model = FinishedModel(
+        trained.files, trained.pruning, {"name": config.name, "credits": credits, "origins": origins}
+    )
+    model.export(path, extras)
+    return model
+
+
+def export(pipeline: Pipeline, out: Path, reporter: Reporter) -> str:
+    """Returns the model's id."""
+    if out.exists() and not is_exported(str(out.resolve())):
+        raise BaguanError(f"{out} exists, and is no exported model. Choose another `--out`.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as folder:
+        model = _export(pipeline, unfinished := Path(folder) / out.name, reporter)
+        unfinished.replace(out)
+    return model.id
+
+
+def promotions_of(pipeline: Pipeline) -> Promotions:
+    """An experiment's config of the same name must not take over another's operations."""
+    promotions = Promotions(pipeline.root, pipeline.config.name)
+    if (
+        (owner := promotions.owner())
+        and owner != pipeline.file_from_root
+        and (Path(pipeline.root.url) / owner).is_file()
+    ):
+        raise BaguanError(
+            f"The operations named '{pipeline.config.name}' belong to {owner}. Give this config a `name` of "
+            "its own."
+        )
+    return promotions
+
+
+def promote(pipeline: Pipeline, reporter: Reporter) -> str:
+    """Returns the model's id. What would fail every scheduled forecast fails here."""
+    promotions, about, operations = (
+        promotions_of(pipeline),
+        trained_model(pipeline).about,
+        pipeline.config.operations,
+    )
+    for product in operations.products.values():
+        ProductWriter(product, about.channels, about.grid)
+    supply = supply_of(pipeline, about.grid, about.channels)
+    supply.require_inputs(reporter)
+    if (latest := supply.latest()) is not None and latest < now() - operations.max_age_hours:
+        reporter.warn(
+            f"Scheduled forecasts will be missed while the newest analysis is of {format_time(latest)}. See "
+            "`initial`."
+        )
+    with tempfile.TemporaryDirectory(prefix="baguan-") as folder:
+        model = _export(pipeline, exported := Path(folder) / "model.zip", reporter)
+        promotions.promote(model.id, exported, pipeline.file_from_root)
+    return model.id

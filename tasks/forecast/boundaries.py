@@ -1,0 +1,166 @@
+"""What a regional model is given at its rim: another forecast, or in hindsight the analyses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.grid import Grid
+from baguan.storage.periods import format_time
+from baguan.tasks.forecast.ensemble import mean_of
+from baguan.tasks.forecast.exported import open_exported
+from baguan.tasks.forecast.rollout import Given
+from baguan.tasks.forecast.settings import DrivingModelSettings, ForecastFilesSettings
+from baguan.tasks.forecast.supply import NotPublished, Supply, onto
+from baguan.tasks.ingest.forecast_files import ForecastFiles, reading_grid
+from baguan.tasks.ingest.geometry import Geometry
+from baguan.tasks.ingest.inventory import Inventory
+from baguan.tasks.ingest.regrid import Regridder
+from baguan.tasks.ingest.services.opendata import OpenDataForecast
+from baguan.tasks.ingest.settings import FilesSettings, OpenDataSettings
+from baguan.tasks.ingest.stage import wanted_fields
+from baguan.tasks.ingest.user_files import matching
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.settings import Runtime
+from baguan.tasks.superres.coarse import fill_missing, interpolate
+
+# The last step of IFS forecasts from 00 and 12 UTC, and of those in between.
+_OPEN_DATA_HOURS = {0: 360, 6: 144}
+
+
+def default_driver(initial: Any) -> Any:
+    """The forecasts that come with a source of analyses, if any do."""
+    if isinstance(initial, FilesSettings):
+        return ForecastFilesSettings(source="files", paths=initial.paths)
+    return initial if isinstance(initial, OpenDataSettings) else None
+
+
+def _regridded(field: np.ndarray, theirs: Grid, ours: Grid) -> np.ndarray:
+    if theirs.lat_step > 1.01 * ours.lat_step or theirs.lon_step > 1.01 * ours.lon_step:
+        return interpolate(fill_missing(np.array(field)[None], theirs.periodic)[0], theirs, ours)
+    return (
+        field
+        if theirs == ours
+        else Regridder(Geometry(tuple(theirs.latitudes), tuple(theirs.longitudes)), ours, False)(field)
+    )
+
+
+@dataclass(frozen=True)
+class Rim:
+    """For a forecast from `start` that steps to each of `times`. All is fetched before the model runs."""
+
+    supply: Supply
+    start: int
+    times: Sequence[int]
+    runtime: Runtime
+    reporter: Reporter
+
+    def given_by(self, driver: Any) -> tuple[Given, str]:
+        """The states at the rim, and a label that says what they are. Without a `driver`, the source's own."""
+        own = driver or default_driver(self.supply.settings)
+        try:
+            states, label = self._forecast(own) if own else self._analyses()
+        except NotPublished as unpublished:
+            if driver or not isinstance(own, ForecastFilesSettings):
+                raise
+            if (self.supply.latest() or 0) < self.times[-1]:
+                raise NotPublished(
+                    f"{unpublished} This model needs a forecast at its rim: give `--boundary`."
+                ) from None
+            states, label = self._analyses()
+        return lambda times: torch.from_numpy(states[[self.times.index(int(times[0]))]]), label
+
+    def _analyses(self) -> tuple[np.ndarray, str]:
+        if (self.supply.latest() or 0) < self.times[-1]:
+            raise BaguanError(
+                f"This model needs the weather at its rim up to {format_time(self.times[-1])}, and there is "
+                "no analysis of "
+                "it yet. Give a forecast with `--boundary` or `boundary.forecasts`, such as `opendata`."
+            )
+        self.reporter.warn("The rim comes from analyses. That is hindsight, and a best case.")
+        return self.supply.series(self.times, self.reporter).read(self.times), "analyses (best case)"
+
+    def _forecast(self, driver: Any) -> tuple[np.ndarray, str]:
+        states = np.empty((len(self.times), len(self.supply.inputs), *self.supply.grid.shape), np.float32)
+        if isinstance(driver, DrivingModelSettings):
+            return states, self._from_model(driver.path, states)
+        if isinstance(driver, ForecastFilesSettings):
+            self._from_files(driver.paths, states)
+            return states, "a forecast from files"
+        self._from_open_data(driver, states)
+        return states, "the IFS forecast of ECMWF open data"
+
+    def _read(self, inventory: Inventory, wanted: dict[Any, Any], states: np.ndarray, what: str) -> None:
+        for channel, times in wanted.items():
+            fields = inventory.read(
+                channel, {t: terms for t in map(int, times) if (terms := inventory.derive(channel, t))}
+            )
+            if lacking := [time for time in times if time not in fields]:
+                raise NotPublished(
+                    f"{what} no {channel.name} at +{lacking[0] - self.start} h from {format_time(self.start)}."
+                )
+            for time, field in fields.items():
+                states[self.times.index(time), self.supply.inputs.index(channel)] = _regridded(
+                    field, inventory.grid, self.supply.grid
+                )
+
+    def _from_files(self, patterns: Sequence[str], states: np.ndarray) -> None:
+        paths = [path for pattern in patterns for path in matching(pattern)]
+        files = ForecastFiles(paths, self.supply.around.recogniser).of(self.start)
+        inventory = Inventory(files, reading_grid(files, self.supply.grid, "The boundary's forecast"))
+        self._read(
+            inventory,
+            dict.fromkeys(self.supply.inputs, self.times),
+            states,
+            f"The files at {', '.join(patterns)} have",
+        )
+
+    def _from_open_data(self, settings: OpenDataSettings, states: np.ndarray) -> None:
+        if self.times[-1] - self.start > (last := _OPEN_DATA_HOURS.get(self.start % 12, 0)) or any(
+            t % 6 for t in self.times
+        ):
+            raise BaguanError(
+                f"Open data gives a rim every 6 hours, up to {last} h from this start. Choose another lead or "
+                "start."
+            )
+        wanted = wanted_fields(self.supply.inputs, np.array(self.times))
+        around = replace(self.supply.around, role="boundary", wanted=wanted, refreshing=True)
+        source = OpenDataForecast(onto(settings, self.supply.grid), around, self.start)
+        if lacking := [channel.name for channel in wanted if not source.offers(channel)]:
+            raise BaguanError(
+                f"Open data has no {', '.join(lacking)} for the rim. Choose another `boundary.forecasts`."
+            )
+        for inventory, part in source.deliver(wanted, self.reporter):
+            self._read(inventory, part, states, "ECMWF open data has")
+
+    def _from_model(self, path: str, states: np.ndarray) -> str:
+        model, supply = open_exported(path), self.supply
+        about, names = model.about, [channel.name for channel in model.about.channels]
+        lacking = [channel.name for channel in supply.inputs if channel.name not in names]
+        for wrong, problem in (
+            (lacking, f"does not forecast {', '.join(lacking)}"),
+            (about.architecture.boundary_width, "needs a boundary itself"),
+            (not about.grid.covers(supply.grid, 0.5), f"does not cover this model's grid, being on {about.grid}"),
+            (
+                any((time - self.start) % min(model.files) for time in self.times),
+                f"steps only by {min(model.files)} h",
+            ),
+        ):
+            if wrong:
+                raise BaguanError(f"The driving model {path} {problem}. Choose another.")
+        inputs = [channel for channel in about.channels if not channel.variable.output_only]
+        outer = Supply(onto(supply.settings, about.grid), about.grid, inputs, supply.around)
+        initial, leads = (
+            outer.series([self.start], self.reporter).read([self.start]),
+            [t - self.start for t in self.times],
+        )
+        for ours, members in zip(
+            states, model.ensemble(self.runtime).forecast(initial, np.array([self.start]), leads), strict=True
+        ):
+            theirs = mean_of(members)[0].cpu().numpy()
+            for index, channel in enumerate(supply.inputs):
+                ours[index] = _regridded(theirs[names.index(channel.name)], about.grid, supply.grid)
+        return f"the forecast of the Baguan model {model.id}"

@@ -1,0 +1,69 @@
+"""What a customer gets of a forecast: a format, some variables, an area or sites. It appears only when whole."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.grid import Grid
+from baguan.storage.variables import Channel
+from baguan.tasks.forecast.grib2 import write_grib2
+from baguan.tasks.forecast.selection import Selection
+from baguan.tasks.forecast.settings import Product
+from baguan.tasks.forecast.site_series import read_sites, write_sites
+from baguan.tasks.forecast.writer import Forecast, States, write_netcdf, write_zarr
+from baguan.tasks.ingest.geometry import crop
+
+_FORMATS = {".nc": "nc", ".zarr": "zarr", ".grib2": "grib2", ".grib": "grib2", ".grb2": "grib2", ".csv": "csv"}
+
+
+def format_of(path: Path) -> str:
+    """Raises if a forecast may not be put there."""
+    if path.suffix.lower() not in _FORMATS:
+        raise BaguanError(f"`--out` must end in .nc, .zarr, .grib2 or .csv, not '{path.name}'.")
+    if path.is_dir() and any(path.iterdir()) and not _is_forecast_store(path):
+        raise BaguanError(f"{path} is a folder that holds no forecast of Baguan's. Choose another `--out`.")
+    return _FORMATS[path.suffix.lower()]
+
+
+def _is_forecast_store(path: Path) -> bool:
+    has_start = (path / "forecast_reference_time" / "zarr.json").exists()
+    return has_start and "baguan_model" in (path / "zarr.json").read_text(encoding="utf-8")
+
+
+class ProductWriter:
+    """Making one checks the product against the model, before anything is fetched or run."""
+
+    def __init__(self, product: Product, channels: Sequence[Channel], grid: Grid) -> None:
+        self.product, self.selection = product, Selection(channels, product.variables)
+        self.grid = crop(grid, product.area) if product.area else grid
+        self.sites = read_sites(Path(product.sites), grid) if product.sites else None
+        rows, cols = (positions.round().astype(int) for positions in grid.positions_of(self.grid))
+        self._window = (..., rows[:, None], cols % grid.cols) if product.area else (...,)
+
+    def write(self, path: Path, forecast: Forecast, states: States) -> None:
+        kind = self.product.format
+        if (forecast.members and kind not in ("nc", "zarr")) or (
+            forecast.mean_hours and (kind == "grib2" or self.product.hourly)
+        ):
+            raise BaguanError(
+                "Members and two-week means are written as they are, to .nc or .zarr. Choose such an `--out`."
+            )
+        if self.product.sites and path.exists() and path.samefile(self.product.sites):
+            raise BaguanError(f"{path} is the list of sites. Choose another `--out`.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+            unfinished = Path(folder) / path.name
+            if self.sites is not None:
+                write_sites(unfinished, forecast, states, self.sites, self.product.variables, self.product.hourly)
+            else:
+                chosen = ((lead, self.selection(np.asarray(state[self._window]))) for lead, state in states)
+                write = {"nc": write_netcdf, "zarr": write_zarr, "grib2": write_grib2}[kind]
+                write(unfinished, replace(forecast, channels=self.selection.channels, grid=self.grid), chosen)
+            if path.is_dir():
+                shutil.move(path, Path(folder) / "replaced")
+            unfinished.replace(path)

@@ -1,0 +1,45 @@
+"""The variables of a product: some of the model's, and wind speed and direction made from them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.variables import Channel, Variable
+
+WIND_HEIGHTS = (10, 100)
+
+
+def _winds(height: int) -> list[Channel]:
+    speed = Variable(f"ws{height}", f"{height} metre wind speed", "m s-1")
+    return [
+        Channel(speed),
+        Channel(Variable(f"wd{height}", f"{height} metre wind direction, from which it blows", "degree")),
+    ]
+
+
+class Selection:
+    def __init__(self, channels: Sequence[Channel], names: Sequence[str]) -> None:
+        self._own = [channel.name for channel in channels]
+        heights = [height for height in WIND_HEIGHTS if {f"u{height}", f"v{height}"} <= set(self._own)]
+        derived = [channel for height in heights for channel in _winds(height) if channel.name not in self._own]
+        every, chosen = [*channels, *derived], []
+        for name in names:
+            if not (named := [c for c in every if name.strip().lower() in (c.name, c.variable.name)]):
+                raise BaguanError(
+                    f"The model has no '{name}'. It has {', '.join(channel.name for channel in every)}."
+                )
+            chosen += named
+        self.channels = list(dict.fromkeys(chosen)) or every
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        """From the model's channels to the chosen ones, both along the third axis from the end."""
+        if [channel.name for channel in self.channels] == self._own:
+            return states
+        return np.stack([self._field(states, channel.name) for channel in self.channels], axis=-3)
+
+    def _field(self, states: np.ndarray, name: str) -> np.ndarray:
+        if name in self._own:
+            return states[..., self._own.index(name), :, :]
+        u, v = (self._field(states, part + name[2:]) for part in "uv")
+        return np.hypot(u, v) if name.startswith("ws") else (270 - np.rad2deg(np.arctan2(v, u))) % 360

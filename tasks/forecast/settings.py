@@ -1,0 +1,81 @@
+"""The settings of boundaries, of what a forecast is written as, and of operations."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from baguan.tasks.ingest.settings import AreaSetting, OpenDataSettings, as_list
+from baguan.tasks.observations.settings import Paths
+from baguan.tasks.settings import Settings
+
+
+class ForecastFilesSettings(Settings):
+    source: Literal["files"]
+    paths: Paths = Field(min_length=1, description="Files, folders or globs with another model's forecasts.")
+
+
+class DrivingModelSettings(Settings):
+    source: Literal["model"]
+    path: str = Field(description="An exported model whose grid covers this one.")
+
+
+DriverSettings = Annotated[
+    OpenDataSettings | ForecastFilesSettings | DrivingModelSettings, Field(discriminator="source")
+]
+
+
+class BoundarySettings(Settings):
+    width: NonNegativeInt = Field(0, description="Rows and columns at each edge that are given, not predicted.")
+    forecasts: DriverSettings | None = Field(
+        None, description="What gives them in a forecast; by default `initial`."
+    )
+
+
+class Product(Settings):
+    format: Literal["nc", "zarr", "grib2", "csv"] = Field(description="`csv` is for `sites`.")
+    variables: Annotated[list[str], BeforeValidator(as_list)] = Field(
+        [], description="By default all, with wind speed and direction."
+    )
+    area: AreaSetting | None = Field(None, description="North/west/south/east; by default the whole grid.")
+    sites: str | None = Field(None, description="A CSV with a name, latitude and longitude for each.")
+    hourly: bool = Field(False, description="Interpolate the sites' series to every hour.")
+
+    @model_validator(mode="after")
+    def _sites_are_a_table(self) -> "Product":
+        if (self.format == "csv") != bool(self.sites):
+            raise ValueError("sites are written as csv, and a csv needs sites")
+        if self.hourly and not self.sites:
+            raise ValueError("only the series of sites can be hourly")
+        if self.area and self.sites:
+            raise ValueError("give an area or sites, not both")
+        return self
+
+
+class OperationsSettings(Settings):
+    lead_hours: int = Field(72, gt=0, le=24 * 366, description="Of scheduled forecasts.")
+    cycles: Annotated[list[Literal[0, 6, 12, 18]], BeforeValidator(as_list)] = Field(
+        [0, 6, 12, 18], min_length=1, description="Their starts, in UTC."
+    )
+    max_age_hours: PositiveInt = Field(24, description="An older `latest` analysis is refused as stale.")
+    due_hours: NonNegativeInt = Field(10, description="After so long, a cycle that has not arrived is late.")
+    wait_minutes: NonNegativeFloat = Field(90, description="How long a refresh waits for a late cycle.")
+    poll_seconds: PositiveFloat = Field(300, description="How often it looks meanwhile.")
+    products: dict[str, Product] = Field({}, description="Files to write beside each forecast, by name.")
+
+    @field_validator("products")
+    @classmethod
+    def _plainly_named(cls, products: dict[str, Product]) -> dict[str, Product]:
+        for name, product in products.items():
+            if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", name) or (name, product.format) == ("forecast", "nc"):
+                raise ValueError(f"'{name}' is taken, or is not up to 40 letters, digits, _ and -")
+        return products

@@ -1,0 +1,144 @@
+"""Scoring the scheduled forecasts as their analyses arrive."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from baguan.models.forcing import rim_mask
+from baguan.storage.archive import Archive
+from baguan.storage.errors import require_format
+from baguan.storage.folder import Folder
+from baguan.storage.grid import Grid
+from baguan.storage.lease import Lease
+from baguan.storage.periods import format_time, now
+from baguan.storage.variables import Channel
+from baguan.tasks.forecast.cycles import FORECAST, FORMAT_VERSION, NOTE, published
+from baguan.tasks.forecast.supply import Supply
+from baguan.tasks.forecast.writer import read_netcdf
+from baguan.tasks.jobs import Job, State
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage
+from baguan.tasks.verify.metrics import error_metrics, error_statistics
+from baguan.tasks.verify.regions import Regions
+
+SCORES = "scores.csv"
+_COLUMNS = [
+    "start",
+    "model",
+    "variable",
+    "region",
+    "lead_hours",
+    "metric",
+    "value",
+    "units",
+    "baguan_model",
+    "truth",
+    "data",
+]
+# A forecast whose analyses have not come by then stays unscored.
+_PATIENCE_HOURS = 45 * 24
+
+
+def read_operational_scores(operations: Folder) -> pd.DataFrame:
+    if not operations.exists(SCORES):
+        return pd.DataFrame(columns=_COLUMNS)
+    return pd.read_csv(io.BytesIO(operations.read(SCORES)), dtype={"baguan_model": str})
+
+
+class OperationalScoreJob(Job):
+    """Against the source that forecasts start from, and for what that lacks, the archive that was `trained_on`."""
+
+    stage, name = Stage.INGEST, "score forecasts"
+
+    def __init__(self, operations: Folder, supply: Supply, trained_on: Archive | None) -> None:
+        self.operations, self.supply, self.trained_on = operations, supply, trained_on
+
+    def state(self) -> State:
+        return "pending"
+
+    def run(self, reporter: Reporter) -> bool:
+        with Lease(self.operations / "leases" / "scores", reporter.info):
+            scores, latest, rows = (
+                read_operational_scores(self.operations),
+                self.supply.latest() or 0,
+                list[list[Any]](),
+            )
+            for start, folder in published(self.operations, now() - _PATIENCE_HOURS).items():
+                note, own = folder.read_json(NOTE), scores[scores.start == format_time(start)]
+                require_format(note["format"], FORMAT_VERSION, folder.url)
+                (step, last), channels = note["leads"], [Channel.from_json(one) for one in note["channels"]]
+                scored = set(zip(own.variable, own.lead_hours, strict=True))
+                leads = [lead for lead in range(step, last + 1, step) if start + lead <= latest]
+                todo = [
+                    (channel, lead) for channel in channels for lead in leads if (channel.name, lead) not in scored
+                ]
+                if todo and Grid(**note["grid"]) == self.supply.grid:
+                    rows += self._rows(start, folder, note, self._truths(start, todo, reporter))
+            if rows:
+                scores = pd.concat([scores, pd.DataFrame(rows, columns=_COLUMNS)][scores.empty :])
+                self.operations.write(SCORES, scores.to_csv(index=False, float_format="%.7g").encode())
+                reporter.info(
+                    f"Scored {len({(row[0], row[4]) for row in rows})} more leads in "
+                    f"{self.operations.locate(SCORES)}."
+                )
+        return bool(rows)
+
+    def _truths(
+        self, start: int, todo: Sequence[tuple[Channel, int]], reporter: Reporter
+    ) -> dict[tuple[Channel, int], Archive]:
+        """For those that can now be scored, the archive to score them against."""
+        archives = [self.trained_on] if self.trained_on and self.trained_on.grid == self.supply.grid else []
+        if offered := self.supply.offered(list(dict.fromkeys(channel for channel, _ in todo))):
+            times = sorted({start + lead for channel, lead in todo if channel in offered})
+            archives.append(self.supply.gather(offered, [t for t in times if t % 6 == 0] or times, reporter))
+        return {(c, lead): archive for archive in archives for c, lead in todo if archive.entry(c, start + lead)}
+
+    def _rows(
+        self, start: int, folder: Folder, note: dict[str, Any], truths: dict[tuple[Channel, int], Archive]
+    ) -> Iterator[list[Any]]:
+        if not truths:
+            return
+        grid, channels = self.supply.grid, list(dict.fromkeys(channel for channel, _ in truths))
+        regions, inside = Regions(grid, {}), ~rim_mask(grid.shape, note["rim"])
+        with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
+            if not (path := Path(folder.locate(FORECAST))).is_absolute():
+                folder.fs.get_file(folder.locate(FORECAST), str(path := Path(scratch) / FORECAST))
+            for lead, state in read_netcdf(path, channels):
+                for channel, field in zip(channels, torch.from_numpy(state), strict=True):
+                    if not (archive := truths.get((channel, lead))):
+                        continue
+                    truth, models = (
+                        torch.from_numpy(archive.read(channel, [start + lead])[0]),
+                        {"forecaster": field},
+                    )
+                    if archive.entry(channel, start):
+                        models["persistence"] = torch.from_numpy(archive.read(channel, [start])[0])
+                    counted = inside & ~torch.stack(list(models.values())).isnan().any(dim=0)
+                    labels = [
+                        channel.variable.units,
+                        note["baguan_model"],
+                        archive.attributes["source"],
+                        note["data"],
+                    ]
+                    for model, values in models.items():
+                        with np.errstate(invalid="ignore", divide="ignore"):
+                            metrics = error_metrics(
+                                error_statistics(values, truth, truth, counted, regions).numpy()[0]
+                            )
+                        for name in ("rmse", "bias"):
+                            yield [
+                                format_time(start),
+                                model,
+                                channel.name,
+                                "all",
+                                lead,
+                                name,
+                                float(metrics[name][0]),
+                                *labels,
+                            ]

@@ -1,0 +1,87 @@
+"""`baguan serve` on loopback, and what an operator does with it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import psutil
+from tiny import command, wait_for
+
+from baguan.tasks.stages import Stage
+
+ENDLESS = ["forecaster.rollout.steps=99999", "runtime.checkpoint_seconds=9999"]
+
+
+class Served:
+    def __init__(self, project):
+        self.project, folder = project, project.folder
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}/api"
+        self.client = httpx.Client(timeout=30, headers={"Connection": "close"})
+        self.home = {"PREFECT_HOME": str(folder / "prefect")}
+        self.environment = os.environ | self.home | {"PREFECT_API_URL": self.url}
+
+    @contextlib.contextmanager
+    def serving(self, *changes):
+        log = self.project.folder / f"serve-{len(list(self.project.folder.glob('*.log')))}.log"
+        arguments = command("serve", self.project.config, "--port", self.port, *(f"--set={c}" for c in changes))
+        with log.open("w") as file:
+            process = subprocess.Popen(arguments, env=os.environ | self.home, stdout=file, stderr=file)
+        try:
+            wait_for(lambda: "Serving tiny" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            assert process.wait(90) == 0, log.read_text()
+
+    def post(self, path, body=None):
+        answer = wait_for(
+            lambda: (found := self.client.post(f"{self.url}/{path}", json=body or {})).status_code != 503 and found
+        )
+        return answer.raise_for_status().json()
+
+    def prefect(self, *arguments):
+        return subprocess.run(
+            [sys.executable, "-m", "prefect", *arguments], env=self.environment, capture_output=True, text=True
+        )
+
+    def runs(self, **conditions):
+        return self.post("flow_runs/filter", {"flow_runs": conditions, "sort": "START_TIME_DESC"})
+
+    def start(self, flow, **parameters):
+        named = {"flows": {"name": {"any_": [f"baguan-{flow}"]}}, "deployments": {"name": {"any_": ["tiny"]}}}
+        (deployment,) = self.post("deployments/filter", named)
+        return self.post(f"deployments/{deployment['id']}/create_flow_run", {"parameters": parameters})["id"]
+
+    def state(self, run):
+        return self.runs(id={"any_": [run]})[0]["state"]
+
+    def ending(self, run):
+        ended = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        return wait_for(lambda: (state := self.state(run))["type"] in ended and state)
+
+    def artifacts(self, key):
+        return self.post("artifacts/filter", {"artifacts": {"key": {"any_": [key]}}, "sort": "CREATED_DESC"})
+
+    def training(self):
+        """Starts an endless rollout, and returns the ids of its run and of its stage once it is under way."""
+        known = len(self.artifacts("tiny-rollout-progress"))
+        run = self.start("pipeline", changes=ENDLESS)
+        bars = wait_for(lambda: len(bars := self.artifacts("tiny-rollout-progress")) > known and bars)
+        assert "ETA" in bars[0]["description"]
+        return run, bars[0]["flow_run_id"]
+
+    @property
+    def checkpoint(self):
+        return self.project.pipeline(*ENDLESS).forecasters[Stage.ROLLOUT].checkpoints.step() or 0
+
+    @property
+    def run_processes(self):
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        return [child for child in children if child.status() != "zombie" and "prefect.engine" in child.cmdline()]
