@@ -41,6 +41,7 @@ def paper_forecaster(rows: int, cols: int, depth: int) -> Forecaster:
         drop_path=0.2,
         calendar="tables",
         last_row="copy",
+        overlap=0,
     )
     return Forecaster(BaguanHR(shape), 80, 6)
 

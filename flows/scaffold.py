@@ -18,7 +18,6 @@ from baguan.tasks.ingest.services.offers import OfferingSource
 from baguan.tasks.ingest.settings import AccountSettings, SourceSettings
 from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.ingest.sources import open_source
-from baguan.tasks.reporter import Reporter
 
 # The 0.25° and the 0.1° grid share a point every half degree.
 _SHARED_DEGREES, _FINE_DEGREES = 0.5, 0.1
@@ -32,7 +31,7 @@ def _has_key(kind: str) -> bool:
     source = open_source(AccountSettings.model_validate({"source": kind}), nowhere)
     assert isinstance(source, OfferingSource)
     try:
-        source.check_access(Reporter())
+        source.require_key()
     except BaguanError:
         return False
     return True

@@ -31,6 +31,16 @@ class PatchShape:
     ensemble_queries: int
     calendar: CalendarKind
     last_row: Literal["pad", "copy"]
+    overlap: float
+
+    @property
+    def halo(self) -> int:
+        """The points by which a token's output reaches into each neighbour's patch."""
+        return int(self.overlap * self.patch)
+
+    @property
+    def output_points(self) -> int:
+        return (self.patch + 2 * self.halo) ** 2
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -65,7 +75,7 @@ class PatchNetwork(nn.Module):
         self.calendar = CalendarEmbedding(shape.width, shape.calendar)
 
     def add_head(self, width: int) -> None:
-        self.head = nn.Linear(width, self.shape.outputs * self.shape.patch**2, bias=False)
+        self.head = nn.Linear(width, self.shape.outputs * self.shape.output_points, bias=False)
         nn.init.zeros_(self.head.weight)
 
     def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
@@ -94,10 +104,33 @@ class PatchNetwork(nn.Module):
 
     def decode(self, tokens: Tensor, outputs: slice) -> Tensor:
         """The normalised changes of some outputs: (batch, outputs, rows, cols)."""
-        (rows, cols), patch = self.shape.grid, self.shape.patch
-        changes = F.linear(tokens, self.head.weight[outputs.start * patch**2 : outputs.stop * patch**2])
-        changes = rearrange(changes, "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)[:, :, :rows, :cols]
+        (rows, cols), patch, points = self.shape.grid, self.shape.patch, self.shape.output_points
+        changes = F.linear(tokens, self.head.weight[outputs.start * points : outputs.stop * points])
+        if self.shape.halo:
+            changes = self._blended(changes) / self._blended(changes.new_ones(1, *self.shape.tokens, points))
+        else:
+            changes = rearrange(changes, "b h w (c p q) -> b c (h p) (w q)", p=patch, q=patch)[:, :, :rows, :cols]
         return torch.cat([changes, changes[:, :, -1:]], dim=2) if changes.shape[2] < rows else changes
+
+    def _blended(self, windows: Tensor) -> Tensor:
+        """The sum of each token's tapered window. Without it, large patches leave a step at every edge."""
+        (down, across), (rows, cols), patch, halo = (
+            self.shape.tokens,
+            self.shape.grid,
+            self.shape.patch,
+            self.shape.halo,
+        )
+        side = torch.arange(patch + 2 * halo, device=windows.device) + 0.5
+        ramp = (torch.minimum(side, side.flip(0)) / (2 * halo)).clamp(max=1)
+        tapered = (windows.unflatten(-1, (-1, len(side) ** 2)) * torch.outer(ramp, ramp).flatten()).flatten(3)
+        size = (down * patch + 2 * halo, across * patch + 2 * halo)
+        whole = F.fold(tapered.flatten(1, 2).mT, size, len(side), stride=patch)[
+            :, :, halo : halo + min(rows, down * patch)
+        ]
+        if not self.shape.periodic:
+            return whole[..., halo : halo + cols]
+        turns = F.pad(whole, (-halo % cols, -(size[1] + -halo % cols) % cols))
+        return turns.unflatten(-1, (-1, cols)).sum(dim=-2)
 
 
 def _extend(fields: Tensor, rows: int, cols: int, periodic: bool) -> Tensor:

@@ -50,7 +50,7 @@ class Runtime(Settings):
     launcher: Literal["srun", "local"] = Field("srun", description="Of several nodes; `local` simulates them here.")
     parallel: Literal["ddp", "fsdp"] = Field("ddp", description="`fsdp` shards weights and moments over the ranks.")
     bfloat16: bool | Literal["auto"] = Field(
-        "auto", description="For the Swin blocks; `auto`: on GPUs that have it."
+        "auto", description="For the transformer blocks; `auto`: on GPUs that have it."
     )
     compile: bool | Literal["auto"] = Field("auto", description="`torch.compile` for the blocks; `auto`: on GPUs.")
     recompute: bool = Field(False, description="Activation checkpointing: far less memory, a third more work.")

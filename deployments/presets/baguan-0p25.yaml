@@ -8,7 +8,7 @@ coarse: {source: cds, resolution: 0.25}
 periods: {train: 1979/2015, validation: 2016/2017, test: 2018}
 
 forecaster:
-  network: {patch: 8, width: 2048, depth: 16, heads: 16, token_width: 2048, calendar: none, increments: state}
+  network: {patch: 8, overlap: 0, width: 2048, depth: 16, heads: 16, token_width: 2048, calendar: none, increments: state}
   pretrain: &pretrain
     steps: 250000
     batch: 24

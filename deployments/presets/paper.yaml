@@ -41,6 +41,7 @@ forecaster:
   network:
     patch: 9
     max_tokens: 80000
+    overlap: 0
     width: 1536
     depth: 24
     heads: 16

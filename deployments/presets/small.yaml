@@ -34,6 +34,7 @@ forecaster:
   network:
     patch: auto
     max_tokens: 100
+    overlap: 0.25
     width: 96
     depth: 4
     heads: 4

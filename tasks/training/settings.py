@@ -46,6 +46,9 @@ class ForecasterNetwork(Settings):
         description="Grid points along a token's side. `auto`: the smallest that keeps to `max_tokens`."
     )
     max_tokens: PositiveInt = Field(description="Used by `patch: auto`.")
+    overlap: float = Field(
+        ge=0, le=0.5, description="The share of a patch, rounded down, over which outputs blend."
+    )
     width: PositiveInt = Field(description="The backbone's width, C.")
     depth: PositiveInt = Field(description="Swin V2 blocks, or the ViT blocks of Baguan's encoder.")
     heads: PositiveInt = Field(description="Attention heads.")

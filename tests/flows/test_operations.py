@@ -12,6 +12,7 @@ from ingesting import IMPATIENT
 from served import Served
 from standin import atmosphere
 from standin_cds import Cds
+from standin_mars import Mars
 from standin_open import OpenData
 from tiny import FINE, MODELS, Project, Recorder, baguan, simulated_dataset, wait_for
 
@@ -23,18 +24,29 @@ from baguan.flows.refresh import operations_of
 from baguan.flows.scaffold import write_config
 from baguan.flows.upkeep import Cleaning
 from baguan.storage.errors import BaguanError
+from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time, now
 from baguan.storage.variables import parse_channels
 from baguan.tasks.stages import Stage
+from baguan.tasks.verify.operational import read_operational_scores
+
+
+def with_key(kind, monkeypatch):
+    with kind() as service:
+        for name, value in service.environment.items():
+            monkeypatch.setenv(name, value)
+        yield service
 
 
 @pytest.fixture
 def cds(monkeypatch):
-    with Cds() as service:
-        for name, value in service.environment.items():
-            monkeypatch.setenv(name, value)
-        yield service
+    yield from with_key(Cds, monkeypatch)
+
+
+@pytest.fixture
+def mars(monkeypatch):
+    yield from with_key(Mars, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +61,10 @@ def cds(monkeypatch):
         ("-33,172,-48,-176.2", False, ("zarr", "ncar"), (None, Grid(-33, 172, 0.1, 0.1, 151, 121))),
     ],
 )
-def test_init_writes_a_config_that_its_sources_can_serve(tmp_path, monkeypatch, area, keys, sources, grids):
-    for name in ("CDSAPI_URL", "CDSAPI_KEY", "ECMWF_API_URL", "ECMWF_API_KEY", "ECMWF_API_EMAIL") if keys else ():
-        monkeypatch.setenv(name, "http://127.0.0.1" if "URL" in name else "s3cret")
+def test_init_writes_a_config_that_its_sources_can_serve(request, tmp_path, area, keys, sources, grids):
+    services = [request.getfixturevalue(name) for name in ("cds", "mars") if keys]
     write_config(area, path := tmp_path / "baguan.yaml")
+    assert not any(service.log for service in services)
     config = load_config(str(path))
     assert (config.coarse.source, config.fine.source) == sources and "s3cret" not in path.read_text()
     # The zarr store would be asked for its grid, so the CDS's stands in for it.
@@ -131,12 +143,9 @@ def test_from_init_to_a_scheduled_forecast_for_sites_that_the_next_refresh_score
         folder, served = tmp_path / "work/operations/tiny", Served(project)
         with served.serving():
             completed = {"name": {"like_": "tiny refresh"}, "state": {"type": {"any_": ["COMPLETED"]}}}
-            assert (
-                wait_for(lambda: served.runs(**completed))[0]["auto_scheduled"]
-                and not (folder / "scores.csv").exists()
-            )
+            assert wait_for(lambda: served.runs(**completed))[0]["auto_scheduled"]
+            assert "t2m" not in set(read_operational_scores(Folder(str(folder))).variable)
             opendata.unpublished = set()
-            wait_for(lambda: (folder / "scores.csv").exists())
             wait_for(lambda: "| t2m | K | 6 h |" in served.artifacts("tiny-operations")[0]["data"])
             (deployment,) = served.post("deployments/filter", {"flows": {"name": {"any_": ["baguan-refresh"]}}})
             served.post(f"deployments/{deployment['id']}/pause_deployment")

@@ -164,3 +164,15 @@ def test_bfloat16_blocks_stay_close_and_keep_the_names_of_their_weights():
     accelerate(model, bfloat16=True, recompute=True, compiled=False)
     error = (model(state, *NOON) - expected).abs().mean()
     assert 0 < error < 0.03 * (expected - state)[:, :80].abs().mean() and list(model.state_dict()) == names
+
+
+@pytest.mark.parametrize("grid", [Grid.whole_globe(10), Grid(60, 0, 1, 1, 19, 36)])
+def test_overlapping_outputs_ramp_from_one_token_to_the_next_also_across_longitude_0(grid):
+    sizes = PAPER.forecaster.network.model_copy(update=NARROW | {"patch": 8, "overlap": 0.25})
+    network = build_forecaster(Architecture(network=sizes), PAPER.channels()[:1], 0, grid).network
+    torch.nn.init.constant_(network.head.weight, 1 / sizes.width)
+    tokens = torch.arange(5.0)[:, None].expand(1, 3, 5, sizes.width)
+    row = network.decode(tokens, slice(0, 1))[0, 0, -1].tolist()
+    assert row[13:19] == pytest.approx([1, 1.125, 1.375, 1.625, 1.875, 2], abs=1e-5) and len(row) == 36
+    # The last patch's padding is the first four columns of the globe again.
+    assert (row[-1], row[1]) == pytest.approx((4 / 1.375, 4 / 1.875) if grid.periodic else (4, 0), abs=1e-5)

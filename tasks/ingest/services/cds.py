@@ -23,7 +23,6 @@ from baguan.tasks.ingest.services.orders import Order, Query, Request, rectangle
 from baguan.tasks.ingest.services.transfer import Gone, as_transient, download
 from baguan.tasks.ingest.settings import AccountSettings
 from baguan.tasks.ingest.source import Wanted
-from baguan.tasks.reporter import Reporter
 
 _LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, *range(100, 250, 25), *range(250, 750, 50), *range(750, 1001, 25)}
 _SINGLE_LEVELS, _PRESSURE_LEVELS = "reanalysis-era5-single-levels", "reanalysis-era5-pressure-levels"
@@ -71,7 +70,7 @@ class CdsSource(DownloadingSource):
             raise BaguanError(f"The CDS key is empty, or of the retired form UID:KEY. {_HOW_TO_GET_A_KEY}")
         return url.rstrip("/"), key.strip(), verify
 
-    def check_access(self, reporter: Reporter) -> None:
+    def require_key(self) -> None:
         self._credentials  # noqa: B018
 
     @cached_property

@@ -97,6 +97,9 @@ class MarsSource(DownloadingSource):
             raise _setback(" ".join(["aborted:", *messages[-8:]]).replace(key, "***"))
         return connection
 
+    def require_key(self) -> None:
+        self._credentials  # noqa: B018
+
     def check_access(self, reporter: Reporter) -> None:
         try:
             for address in ("who-am-i", "services/mars/info"):

@@ -42,8 +42,12 @@ class OfferingSource(Source):
     def latest(self, channels: Sequence[Channel]) -> int | None:
         return min((dates[1] for channel in channels if (dates := self.dates(channel))), default=None)
 
+    def require_key(self) -> None:
+        """Raise if the service needs one and this user has none. It contacts nothing."""
+
     def check_access(self, reporter: Reporter) -> None:
         """Raise if the service will not serve this user."""
+        self.require_key()
 
     @cached_property
     def _grid(self) -> Grid:
