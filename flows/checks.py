@@ -66,7 +66,9 @@ def _check_training(pipeline: Pipeline, stages: list[Stage], reporter: Reporter)
             pipeline.ranks_of(job)
     if config.recipe == "baguan" and pipeline.periods.synthetic:
         reporter.warn("The Baguan recipe learns from `periods.train` only; `periods.synthetic` is not used.")
-    if recipe.regional and not grid.covers(fine := recipe.regional.experiment.grid, margin=1):
+    if (inner := recipe.regional or recipe.interleaved) and not grid.covers(
+        fine := inner.experiment.grid, margin=1
+    ):
         raise BaguanError(f"The coarse grid ({grid}) does not cover the fine one ({fine}). Give `fine` an `area`.")
     for name in ("train", "validation", config.evaluate.period) if recipe.subseasonal else ():
         require_weeks(name, getattr(pipeline.periods, name))

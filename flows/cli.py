@@ -127,7 +127,9 @@ def forecast(
     members: Annotated[
         bool, typer.Option("--members", help="Write an ensemble's members, not their mean.")
     ] = False,
-    downstream: Annotated[str | None, typer.Option(help="Use the `regional` or the `subseasonal` model.")] = None,
+    downstream: Annotated[
+        str | None, typer.Option(help="Use one of `baguan.downstream`, such as regional.")
+    ] = None,
     changes: Changes = None,
 ) -> None:
     """Forecast from one analysis, with a config's finished model or an exported one."""
@@ -141,6 +143,32 @@ def forecast(
     with terminal.working_on("forecast"):
         make_forecast(_pipeline(config, changes) if config else None, init, lead, out, terminal, options)
     print(out.resolve())
+
+
+@app.command()
+def study(
+    config: ConfigName,
+    name: Annotated[
+        str, typer.Argument(help="transfer, scaling, robustness, superres, replay, pretraining, or your own.")
+    ],
+    changes: Changes = None,
+) -> None:
+    """Compare variants of a config over several seeds. The table's path is printed last."""
+    with _stoppable():
+        from baguan.flows.run import PipelineRun
+        from baguan.flows.server import prefect_server
+        from baguan.flows.study import StudyPlan
+        from baguan.flows.terminal import Terminal
+        from baguan.tasks.study.stage import PAGE, SECTION, TABLE, read_section
+
+        planned = StudyPlan(config, changes or (), name)
+        flow = PipelineRun(planned.pipeline, Terminal())
+        with prefect_server():
+            planned.check(flow.terminal)
+            flow.as_flow("study", lambda: flow.study(planned))
+    output = planned.job.output
+    flow.terminal.show_study(read_section(output.read(SECTION)), planned.job.labels["data"] == "simulated")
+    print("", output.folder.locate(PAGE), output.folder.locate(TABLE), sep="\n")
 
 
 @app.command()

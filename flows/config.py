@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from baguan.storage.errors import BaguanError
+from baguan.storage.fingerprint import fingerprint
 from baguan.storage.periods import Period, Periods
 from baguan.storage.variables import CATALOGUE, PAPER_LEVELS, Channel, Variable, parse_channels
 from baguan.storage.zarr_layout import ORIGIN
@@ -29,6 +30,15 @@ from baguan.tasks.training.settings import BaguanSettings, ForecasterSettings
 from baguan.tasks.verify.settings import EvaluateSettings
 
 _LATEST = Period.parse(["2199"]).spans[0][1]
+_NOT_OF_THE_MODEL = {"root", "scratch", "start_from", "runtime", "operations", "refresh", "studies"}
+_PRIVATE = {"paths", "path", "url", "mirror", "secret", "locations", "cyclones"}
+
+
+def _shareable(section: Any) -> Any:
+    """Without paths, addresses and the names of secrets."""
+    if not isinstance(section, dict):
+        return section
+    return {key: _shareable(value) for key, value in section.items() if key not in _PRIVATE}
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -175,6 +185,7 @@ class Config(Settings):
     evaluate: EvaluateSettings
     refresh: RefreshSettings = RefreshSettings()
     operations: OperationsSettings = OperationsSettings()
+    studies: dict[str, dict[str, Any]] = Field({}, description="Your own, and changes to the built-in ones.")
     runtime: Runtime
 
     @property
@@ -191,6 +202,13 @@ class Config(Settings):
     def leads(self) -> list[int]:
         """Of the forecaster's models, in hours and ascending."""
         return list(self.baguan.leads) if self.recipe == "baguan" else [6]
+
+    def shareable(self) -> dict[str, Any]:
+        """The settings of the model and its scores, without anything about this machine."""
+        return _shareable(self.model_dump(mode="json", exclude=_NOT_OF_THE_MODEL))
+
+    def digest(self) -> str:
+        return fingerprint(self.shareable())
 
     def serialised(self) -> str:
         """For workers and ranks, which must not read a file that may have been edited since."""

@@ -14,7 +14,7 @@ from baguan.tasks.superres.stage import SuperresJob
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.cyclones import AnalysisTracksJob
 from baguan.tasks.verify.downstream import FortnightVerification, Interpolated, RegionalForecast, Subseasonal
-from baguan.tasks.verify.predictors import Bicubic, Climatology, Persistence, Predictor, SuperResolved
+from baguan.tasks.verify.predictors import Bicubic, Climatology, Persistence, Predictor, SuperResolved, Trained
 from baguan.tasks.verify.scorecard import ScorecardJob
 from baguan.tasks.verify.stage import ScoreJob
 from baguan.tasks.verify.verification import Verification
@@ -60,12 +60,13 @@ def scorecard_of(
         OutsideForecast(name, settings, experiment, verification.period, superres, recogniser, config.name)
         for name, settings in config.evaluate.baselines.items()
     ]
-    if job := recipe.regional:
+    if on_fine_grid := recipe.regional or recipe.interleaved:
         plain = config.evaluate.model_copy(update={"extremes": {}, "regions": {}})
-        rivals = [Interpolated("interpolated", job), RegionalForecast("regional", job)]
-        others.append(
-            _downstream("regional", rivals, job.statistics, Verification(job.experiment, plain, None, None))
-        )
+        rivals: list[Predictor] = [Trained("interleaved", [recipe.interleaved])] if recipe.interleaved else []
+        if job := recipe.regional:
+            rivals += [Interpolated("interpolated", job), RegionalForecast("regional", job)]
+        fine = Verification(on_fine_grid.experiment, plain, None, None)
+        others.append(_downstream("regional", rivals, on_fine_grid.statistics, fine))
     if recipe.subseasonal:
         of_means = FortnightVerification(experiment, config.evaluate, None, None)
         others.append(

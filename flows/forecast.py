@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.fortnights import FORTNIGHT_HOURS, Fortnights
+from baguan.tasks.training.stage import ForecasterJob
 
 PROMOTED = "promoted"
 _LONGEST_LEAD_DAYS = 366
@@ -90,7 +91,8 @@ def trained_model(pipeline: Pipeline, downstream: str | None = None) -> Finished
     if obstacle := pipeline.obstacle(Stage.ROLLOUT):
         raise BaguanError(f"A forecaster needs {obstacle}. Add it, and train one with `baguan run`.")
     recipe = pipeline.recipe
-    kinds = {"regional": filter(None, [recipe.regional]), "subseasonal": recipe.subseasonal}
+    kinds: dict[str, Iterable[ForecasterJob]] = {"subseasonal": recipe.subseasonal}
+    kinds |= {job.subject: [job] for job in (recipe.regional, recipe.interleaved) if job}
     if not (jobs := list(kinds.get(downstream, ()) if downstream else recipe.forecaster.jobs.values())):
         raise BaguanError(
             f"There is no {downstream} model. It needs `recipe: baguan`, and a place in `baguan.downstream`."
@@ -119,7 +121,7 @@ def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -
         about, config = model.about, pipeline.config
         supply = supply_of(pipeline, about.grid, about.channels, source)
         if options.downstream:
-            role = "fine" if options.downstream == "regional" else "coarse"
+            role = "coarse" if options.downstream == "subseasonal" else "fine"
             supply = Supply(getattr(config, role), about.grid, supply.inputs, pipeline.surroundings(role))
         return Forecasting(model, supply, driver or config.boundary.forecasts, config.runtime)
     if not options.model or options.model == PROMOTED:
@@ -158,7 +160,7 @@ def make_forecast(
         if pipeline and options.downstream == "subseasonal":
             writer.write(out, *_fortnights(pipeline, forecasting, start, reporter))
             return start
-        if pipeline and options.downstream and (job := pipeline.recipe.regional):
+        if pipeline and options.downstream == "regional" and (job := pipeline.recipe.regional):
             coarse = Supply(
                 pipeline.config.coarse,
                 pipeline.experiment.grid,

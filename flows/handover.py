@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -18,20 +17,10 @@ from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.verify.scorecard import SCORES
 
-_ABOUT_THIS_MACHINE = {"root", "scratch", "start_from", "runtime", "operations", "refresh"}
-_PRIVATE = {"paths", "path", "url", "mirror", "secret", "locations", "cyclones"}
-
-
-def _shareable(section: Any) -> Any:
-    """Without paths, addresses and the names of secrets."""
-    if not isinstance(section, dict):
-        return section
-    return {key: _shareable(value) for key, value in section.items() if key not in _PRIVATE}
-
 
 def _export(pipeline: Pipeline, path: Path, reporter: Reporter) -> FinishedModel:
     config, trained = pipeline.config, trained_model(pipeline)
-    settings = _shareable(config.model_dump(mode="json", exclude=_ABOUT_THIS_MACHINE))
+    settings = config.shareable()
     credits = list(dict.fromkeys(CREDITS[ingest.source.settings.source] for ingest in pipeline.ingests.values()))
     credits += ["the data of the model that it was fine-tuned from"] * bool(config.start_from)
     usual = {"initial": config.initial, "forecasts": config.boundary.forecasts}

@@ -1,5 +1,6 @@
 """From a YAML file or a preset's name, with `--set` changes, to a checked configuration."""
 
+import copy
 import difflib
 import types
 import typing
@@ -80,7 +81,7 @@ def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             return [absolute(path) for path in as_list(section)]
         return (
             absolute(section)
-            if key in ("url", "locations", "path", "sites")
+            if key in ("url", "locations", "path", "sites", "start_from")
             else str(section).lower()
             if key == "source"
             else section
@@ -90,7 +91,7 @@ def _normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         key: absolute(settings[key]) for key in ("root", "scratch", "start_from") if key in settings
     }
     return {
-        key: walked(value) if key in (*_ROLES, "evaluate", "boundary", "operations") else value
+        key: walked(value) if key in (*_ROLES, "evaluate", "boundary", "operations", "studies") else value
         for key, value in settings.items()
     }
 
@@ -125,10 +126,16 @@ def _change(assignment: str) -> dict[str, Any]:
     return _normalised(change, Path.cwd())
 
 
-def load_config(name: str, assignments: Sequence[str] = ()) -> Config:
-    """Relative paths start at the file that holds them; in presets and `--set`, at the current folder."""
+def load_config(name: str, assignments: Sequence[str] = (), variant: Sequence[dict[str, Any]] = ()) -> Config:
+    """Relative paths start at the file that holds them; in presets and `--set`, at the current folder.
+
+    A study's `variant` is applied last.
+    """
     path = _locate(name, Path.cwd())
-    layers, settings = [*_layers(path), *map(_change, assignments)], dict[str, Any](name=path.stem)
+    layers, settings = (
+        [*_layers(path), *map(_change, assignments), *copy.deepcopy(variant)],
+        dict[str, Any](name=path.stem),
+    )
     recipe = str(next((layer["recipe"] for layer in reversed(layers) if "recipe" in layer), "baguanhr")).lower()
     for layer in layers:
         own = layer.pop(_FOR_BAGUAN, {})
@@ -164,7 +171,7 @@ def _check(config: Config, name: str) -> None:
     for key in config.superres.overrides:
         matching = [channel for channel in channels if key in (channel.name, channel.variable.name)]
         if not matching:
-            hint = _suggestion(key, [channel.name for channel in channels])
+            hint = suggestion(key, [channel.name for channel in channels])
             raise BaguanError(f"`superres.overrides.{key}` is not among `variables`.{hint}")
         try:
             network = config.superres.of(matching[0]).network
@@ -172,6 +179,8 @@ def _check(config: Config, name: str) -> None:
             raise _explained(error, SuperresSettings, name, f"superres.overrides.{key}.") from None
         if config.superres.trunk_steps and network != config.superres.network:
             raise BaguanError(f"`superres.overrides.{key}` cannot change `network`, which is the shared trunk's.")
+    if not (config.superres.trunk_steps or all(config.superres.of(channel).steps for channel in channels)):
+        raise BaguanError("`superres.steps` may be 0 only with `superres.trunk_steps`. Raise either.")
 
 
 def _check_baguan(config: Config) -> None:
@@ -184,8 +193,10 @@ def _check_baguan(config: Config) -> None:
         )
     if config.evaluate.max_lead_hours < config.leads[0]:
         raise BaguanError(f"No model reaches `evaluate.max_lead_hours`. Raise it to {config.leads[0]}.")
-    if "regional" in settings.downstream and not config.fine:
-        raise BaguanError("The regional model needs a `fine` source. Add one, or drop it from `baguan.downstream`.")
+    if settings.uses_fine_source and not config.fine:
+        raise BaguanError(
+            "A regional or interleaved model needs a `fine` source. Add one, or drop it from `baguan.downstream`."
+        )
     for name in settings.downstream:
         if config.boundary.width:
             raise BaguanError(f"The {name} model cannot be built on one with a `boundary`. Drop either.")
@@ -217,7 +228,7 @@ def _check_evaluation(config: Config) -> None:
             )
 
 
-def _suggestion(word: str, known: Sequence[str]) -> str:
+def suggestion(word: str, known: Sequence[str]) -> str:
     close = difflib.get_close_matches(word, known, n=1)
     return f" Did you mean `{close[0]}`?" if close else f" Known here: {', '.join(known)}."
 
@@ -255,7 +266,7 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
         key = prefix + ".".join(shown)
         if problem["type"] == "extra_forbidden":
             known = _keys_at(model, location[:-1]) + (["extends"] if len(location) == 1 and not prefix else [])
-            lines.append(f"`{key}` is not a setting.{_suggestion(location[-1], known)}")
+            lines.append(f"`{key}` is not a setting.{suggestion(location[-1], known)}")
         elif problem["type"] == "missing":
             lines.append(f"`{key}` is missing.")
         elif problem["type"] == "union_tag_not_found":
@@ -263,7 +274,7 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
         elif problem["type"] == "union_tag_invalid":
             kinds = problem["ctx"]["expected_tags"].replace("'", "").split(", ")
             tag = problem["ctx"]["tag"]
-            lines.append(f"`{key}.source`: '{tag}' is no kind of source.{_suggestion(tag, kinds)}")
+            lines.append(f"`{key}.source`: '{tag}' is no kind of source.{suggestion(tag, kinds)}")
         else:
             lines.append(f"`{key}`: " * bool(key) + f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.")
     return BaguanError("\n  ".join([f"In {name}:", *lines]))

@@ -23,6 +23,7 @@ from baguan.storage.errors import BaguanError, NotReady
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Claim
+from baguan.storage.outputs import Output
 from baguan.storage.periods import Period
 from baguan.storage.usage import Uses, reading
 from baguan.storage.variables import Channel
@@ -87,7 +88,7 @@ class Pipeline:
         held_out = periods.validation | periods.test
         if config.recipe == "baguan":
             needs = {"coarse": periods.train | held_out}
-            if "regional" in config.baguan.downstream:
+            if config.baguan.uses_fine_source:
                 needs = {"coarse": needs["coarse"] | periods.superres, "fine": periods.superres | held_out}
         else:
             needs = {
@@ -196,8 +197,8 @@ class Pipeline:
 
     @cached_property
     def _regional_statistics(self) -> Statistics | None:
-        """The regional model learns from the dates that both sources have."""
-        if self.config.recipe != "baguan" or "regional" not in self.config.baguan.downstream:
+        """Models on the fine grid learn from the dates that both sources have."""
+        if self.config.recipe != "baguan" or not self.config.baguan.uses_fine_source:
             return None
         fine = replace(
             self.experiment, fine=self.ingests["fine"], periods=replace(self.periods, train=self.periods.superres)
@@ -257,9 +258,19 @@ class Pipeline:
         shown["evaluate"] = self.config.evaluate.model_dump(
             mode="json", exclude={"baselines", "stations", "cyclones"}
         )
-        return ReportJob(
-            self.scorecard, [*self.forecasters.values(), *filter(None, [self.trunk]), *self.superres], shown
-        )
+        trainings = [*self.forecasters.values(), *filter(None, [self.trunk]), *self.superres]
+        return ReportJob(self.scorecard, trainings, shown, list(self.studies().values()))
+
+    def studies(self) -> dict[str, Output]:
+        """By place, the newest result of each study that was made of these very settings."""
+        notes = {place: self.uses.note(place) for place in self.uses.places() if place.startswith("report/study_")}
+        own = [
+            (note["at"], note["inputs"]["study"], place)
+            for place, note in notes.items()
+            if note and note["inputs"]["config"] == self.config.digest()
+        ]
+        newest = {name: place for _, name, place in sorted(own) if Output(self.root / place, name).manifest()}
+        return {place: Output(self.root / place, f"study {name}") for name, place in sorted(newest.items())}
 
     def waves(self, stage: Stage) -> list[list[Job]]:
         """The stage's jobs in groups. Those of a group need only the groups before it."""

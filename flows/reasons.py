@@ -38,7 +38,13 @@ _KEYS: dict[Stage, tuple[str, ...]] = {
     Stage.PRETRAIN: (*_FORECASTER, "forecaster.pretrain"),
     Stage.FINETUNE: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.finetune"),
     Stage.ROLLOUT: (*_FORECASTER, "periods.synthetic", "synthesis", "forecaster.rollout", "baguan.iterations"),
-    Stage.DOWNSTREAM: (*_FORECASTER, "periods.superres", "baguan.regional", "baguan.subseasonal"),
+    Stage.DOWNSTREAM: (
+        *_FORECASTER,
+        "periods.superres",
+        "baguan.regional",
+        "baguan.interleaved",
+        "baguan.subseasonal",
+    ),
     Stage.EVALUATE: ("variables", "periods.test", "evaluate", "baguan.members", "baguan.extra_steps"),
     Stage.REPORT: (),
 }

@@ -11,7 +11,7 @@ from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.fortnights import WINDOW_LEADS
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.synthesis import Synthesis
-from baguan.tasks.training.baguan_stages import IteratedJob, MaskedJob, RegionalJob, SubseasonalJob
+from baguan.tasks.training.baguan_stages import InterleavedJob, IteratedJob, MaskedJob, RegionalJob, SubseasonalJob
 from baguan.tasks.training.settings import Architecture
 from baguan.tasks.training.stage import ForecasterJob, Groundwork, ReplayJob
 from baguan.tasks.verify.predictors import Trained
@@ -25,6 +25,7 @@ class Recipe:
     forecaster: Trained
     stages: Sequence[Trained]
     regional: RegionalJob | None = None
+    interleaved: InterleavedJob | None = None
     subseasonal: Sequence[ForecasterJob] = field(default_factory=list)
 
     @property
@@ -57,7 +58,7 @@ def baguan_hr(config: Config, groundwork: Groundwork, synthesis: Synthesis | Non
 
 
 def baguan(config: Config, groundwork: Groundwork, fine: Statistics | None) -> Recipe:
-    """`fine` is for the regional model."""
+    """`fine` is for the regional and the interleaved model."""
     settings, architecture, ancestor = config.baguan, _architecture(config, groundwork), groundwork.ancestor
     pretrain = [] if ancestor or settings.pretraining == "none" else [MaskedJob(groundwork, architecture, settings)]
     start = ancestor or next(iter(pretrain), None)
@@ -68,17 +69,22 @@ def baguan(config: Config, groundwork: Groundwork, fine: Statistics | None) -> R
         for lead in settings.leads
     }
     rollout = {lead: IteratedJob(groundwork, job, settings.iterations[lead]) for lead, job in finetune.items()}
-    regional = RegionalJob(Groundwork(config.forecaster, fine), rollout[6], settings.regional) if fine else None
+    regional = interleaved = None
+    if fine and "regional" in settings.downstream:
+        regional = RegionalJob(Groundwork(config.forecaster, fine), rollout[6], settings.regional)
+    if fine and "interleaved" in settings.downstream:
+        interleaved = InterleavedJob(Groundwork(config.forecaster, fine), rollout[6], settings.interleaved)
     longest = finetune[max(finetune)]
     windows = WINDOW_LEADS if "subseasonal" in settings.downstream else ()
     subseasonal = [SubseasonalJob(groundwork, longest, lead, settings.subseasonal) for lead in windows]
     alone = [Trained(f"alone_{lead}h", [job]) for lead, job in rollout.items() if len(rollout) > 1]
     return Recipe(
-        [*pretrain, *finetune.values(), *rollout.values(), *filter(None, [regional]), *subseasonal],
+        [*pretrain, *finetune.values(), *rollout.values(), *filter(None, [regional, interleaved]), *subseasonal],
         Trained(
             "forecaster", list(rollout.values()), Pruning(settings.members, settings.extra_steps), tracked=True
         ),
         [Trained("finetune", [finetune.get(6, longest)]), *alone],
         regional,
+        interleaved,
         subseasonal,
     )

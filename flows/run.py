@@ -8,6 +8,7 @@ import contextvars
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -24,6 +25,7 @@ from baguan.flows.board import Board, Notice
 from baguan.flows.failures import message_for
 from baguan.flows.pipeline import Pipeline
 from baguan.flows.refresh import operations_of, refresh_of
+from baguan.flows.study import StudyPlan
 from baguan.flows.task_reporter import TaskReporter
 from baguan.flows.terminal import Terminal
 from baguan.storage.errors import BaguanError
@@ -134,6 +136,29 @@ class PipelineRun:
                 failures |= self._tasks(operations[1:])
                 self._show("operations", "Scheduled forecasts", summaries.operations(operations[0].operations))
             _raise(failures)
+
+    def study(self, plan: StudyPlan) -> None:
+        """A subflow for each variant and seed. They take turns, since each training uses every GPU."""
+        with self._on_show(sum(len(part.jobs) for part in plan.parts) + 1):
+            for part in plan.parts:
+                self.terminal.info(f"\n{part.label}")
+                self.pipeline, flow_name = part.pipeline, f"{self.name} {part.label}"
+                with part.pipeline.in_use():
+                    _run_as_flow(flow_name, "variant", partial(self._variant, part.jobs))
+            self.pipeline = plan.pipeline
+            _raise(self._tasks([plan.job]))
+            if not self.pipeline.obstacle(Stage.REPORT) and self.pipeline.scorecard.state() == "done":
+                _raise(self._tasks([self.pipeline.report]))
+            self._show("study", f"The study {plan.name}", summaries.study(plan.job))
+
+    def _variant(self, jobs: Sequence[Job]) -> None:
+        """Hundreds of partitions that an earlier variant has stored would only crowd the page."""
+        self.board.stage_run = _signed_run()
+        for job in jobs:
+            if job.stage in (Stage.INGEST, Stage.STATISTICS, Stage.SYNTHESIS) and job.state() == "done":
+                self._done += 1
+            else:
+                _raise(self._tasks([job]))
 
     def _subflow(self, stage: Stage, jobs_for_dask: int) -> None:
         """A cluster is started only for a stage that has several jobs to do."""

@@ -11,6 +11,7 @@ from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.report.numbers import BEST_CASE_NOTE, rounded
 from baguan.tasks.report.stage import MAP
+from baguan.tasks.study.stage import SECTION, StudyJob, read_section
 from baguan.tasks.superres.stage import SuperresJob
 from baguan.tasks.verify.operational import read_operational_scores
 from baguan.tasks.verify.scorecard import read_scores
@@ -118,6 +119,14 @@ def operations(folder: Folder) -> str:
     ]
     header = ["Variable", "Units", "Lead", "Forecasts", "RMSE", "Persistence"]
     return "\n\n".join([*lines, _table(header, rows)] if rows else lines)
+
+
+def study(job: StudyJob) -> str:
+    section = read_section(job.output.read(SECTION))
+    parts = [literal(f"{section['question']} {section['note']}")]
+    for title, header, rows in section["tables"]:
+        parts.append(_table([title, *header[1:]], ([f"{cell.text} {cell.small}" for cell in row] for row in rows)))
+    return _SIMULATED * (job.labels["data"] == "simulated") + "\n\n".join(parts)
 
 
 def curve(name: str, rows: list[list[float]]) -> str:

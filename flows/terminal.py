@@ -101,6 +101,15 @@ class Terminal(Reporter):
         if (scores.boundary != "none").any():
             self.console.print(BEST_CASE_NOTE)
 
+    def show_study(self, section: dict[str, Any], simulated: bool) -> None:
+        self.console.print(f"\n{section['question']} {section['note']}" + " The data is SIMULATED." * simulated)
+        for title, header, rows in section["tables"]:
+            table = Table(title, *header[1:], box=None, pad_edge=False)
+            for row in rows:
+                table.add_row(*(f"{cell.text} {cell.small}" for cell in row))
+            self.console.print()
+            self.console.print(table)
+
     def show_outputs(self, outputs: dict[str, str | None]) -> None:
         self.console.print()
         for name, path in outputs.items():

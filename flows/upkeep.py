@@ -76,6 +76,7 @@ class Cleaning:
         # A stage that the config cannot reach just now says nothing about its outputs.
         blocked = [stage.value for stage in Stage if pipeline.obstacle(stage)]
         self._needed |= {place for place in recorded if place.partition("/")[0] in ("archives", *blocked)}
+        self._needed |= {place for place in recorded if place.startswith("report/study_")}
         if pipeline.config.start_from:
             self._needed.add(place_of(pipeline.config.start_from))
         self.others = [uses for uses in Uses.everyone(self.root) if uses != self.uses]

@@ -38,7 +38,7 @@ class Forecaster(nn.Module):
         self.network = network
         self.inputs, self.lead_hours, self.residual = inputs, lead_hours, residual
         self.boundary_width, self.insolation = boundary_width, insolation
-        channels, grid = network.shape.outputs, network.shape.grid
+        channels, grid = network.shape.outputs, network.grid
         # `scale` is the size, in physical units, of one unit of the network's output.
         for name, start in (
             ("mean", 0),
@@ -69,7 +69,7 @@ class Forecaster(nn.Module):
         return torch.cat([forced, after[:, self.inputs :]], dim=1)
 
     def _rim(self) -> Tensor:
-        return rim_mask(self.network.shape.grid, self.boundary_width, self.mean.device)
+        return rim_mask(self.network.grid, self.boundary_width, self.mean.device)
 
     def _forced(self, given: Tensor) -> Tensor:
         return self._rim() & self.valid[: self.inputs] & ~given[:, : self.inputs].isnan()

@@ -74,6 +74,11 @@ class PatchNetwork(nn.Module):
         self.positions = nn.Parameter(0.5 * _waves(shape.tokens, shape.width, shape.periodic))
         self.calendar = CalendarEmbedding(shape.width, shape.calendar)
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Of the fields that it takes and gives."""
+        return self.shape.grid
+
     def add_head(self, width: int) -> None:
         self.head = nn.Linear(width, self.shape.outputs * self.shape.output_points, bias=False)
         nn.init.zeros_(self.head.weight)

@@ -38,6 +38,7 @@ baguan:
   leads: [1, 6, 24]
   iterations: {1: 5, 6: 3, 24: 7}
   regional: {<<: *finetune, learning_rate: 2.0e-4}
+  interleaved: *finetune
   subseasonal: {<<: *finetune, steps: 5000, keep: best}
 
 evaluate: {max_lead_hours: 168, block_days: 10}

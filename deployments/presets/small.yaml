@@ -84,6 +84,7 @@ baguan:
   extra_steps: 9
   downstream: []
   regional: {<<: *single_step, steps: 800, validation_samples: 128}
+  interleaved: {<<: *single_step, steps: 300, learning_rate: 2.0e-3, validations: 3, validation_samples: 64}
   subseasonal: {<<: *single_step, steps: 150, learning_rate: 1.0e-3, validations: 15}
 
 for_baguan:

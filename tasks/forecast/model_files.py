@@ -12,6 +12,7 @@ import torch
 from baguan.models.baguan_hr import BaguanHR, BaguanHRShape
 from baguan.models.forcing import Insolation
 from baguan.models.forecaster import Forecaster, Reconstructor
+from baguan.models.interleaved import Interleaved, interleaved_indices
 from baguan.models.patches import PatchNetwork
 from baguan.models.siamese import Baguan, BaguanShape
 from baguan.storage.errors import require_format
@@ -56,10 +57,20 @@ def input_groups(architecture: Architecture, inputs: Sequence[Channel], statics:
     return groups if architecture.recipe == "baguanhr" else [sorted(set[int]().union(*groups))]
 
 
+def _ways(coarse: Grid, fine: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, cols = map(torch.from_numpy, fine.positions_of(coarse))
+    with torch.device("cpu"):
+        return (
+            interleaved_indices(rows, coarse.lat_step / fine.lat_step, fine.rows, False),
+            interleaved_indices(cols, coarse.lon_step / fine.lon_step, fine.cols, fine.periodic),
+        )
+
+
 def build_forecaster(
     architecture: Architecture, channels: Sequence[Channel], statics: int, grid: Grid
 ) -> Forecaster:
     """With fresh weights and neutral statistics."""
+    fine, grid = grid, architecture.interleaves or grid
     network, decoder, role = architecture.network, architecture.decoder, architecture.role
     inputs, patch = [channel for channel in channels if not channel.variable.output_only], network.patch
     if patch == "auto":
@@ -79,10 +90,11 @@ def build_forecaster(
     else:
         shape |= {f"decoder_{key}": value for key, value in decoder.model_dump().items()}
         outer_width = decoder.width if role == "regional" else 0
-        bare = Baguan(BaguanShape(**shape, lead_hours=architecture.lead_hours, outer_width=outer_width))
+        own = BaguanShape(**shape, lead_hours=architecture.lead_hours, outer_width=outer_width)
+        bare = Interleaved(own, fine.shape, *_ways(grid, fine)) if architecture.interleaves else Baguan(own)
     wrapper = Reconstructor if role in ("siamese", "mae") else Forecaster
     sun = (
-        Insolation(tuple(grid.latitudes.tolist()), tuple(grid.longitudes.tolist()))
+        Insolation(tuple(fine.latitudes.tolist()), tuple(fine.longitudes.tolist()))
         if architecture.insolation
         else None
     )

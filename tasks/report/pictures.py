@@ -126,13 +126,16 @@ class Pictures:
             yield name, figures.lead_curves([panel], figures.styles_of(labels.values()))
 
     def regional(self) -> Iterator[tuple[str, Figure]]:
-        scores = self._all[(self._all.region == "all") & self._all.model.str.match("regional|interpolated")]
+        scores = self._all[
+            (self._all.region == "all") & self._all.model.str.match("regional|interpolated|interleaved")
+        ]
         scores = scores.assign(model=scores.model.str.removeprefix("regional_"))
         for name, own in scores[scores.variable.isin(self.scorecard.verification.pictured)].groupby("variable"):
             yield name, figures.lead_curves(self._curves(own, _SKILL), self.styles)
 
     def training(self) -> Iterator[tuple[str, Figure]]:
-        for first in range(0, len(self.trainings), _CURVES_IN_A_FIGURE):
-            jobs = self.trainings[first : first + _CURVES_IN_A_FIGURE]
+        trained = [job for job in self.trainings if job.optimisation.steps]
+        for first in range(0, len(trained), _CURVES_IN_A_FIGURE):
+            jobs = trained[first : first + _CURVES_IN_A_FIGURE]
             curves = {job.name: json.loads(job.output.read(CURVE)) for job in jobs}
             yield ", ".join(curves), figures.training_curves(curves)

@@ -3,18 +3,18 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
-import jinja2
 import pandas as pd
 
+from baguan.storage.outputs import Output
 from baguan.tasks.ingest.sources import CREDITS
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.report import tables
-from baguan.tasks.report.numbers import BEST_CASE_NOTE
+from baguan.tasks.report.pages import render
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
+from baguan.tasks.study.stage import SECTION, read_section
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.scorecard import DIFFERENCES, ScorecardJob, read_scores
@@ -25,9 +25,16 @@ REPORT, MAP = "report.html", "map.png"
 class ReportJob(OutputJob):
     """`settings` are shown as they are, and must hold no path."""
 
-    def __init__(self, scorecard: ScorecardJob, trainings: Sequence[TrainingJob], settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        scorecard: ScorecardJob,
+        trainings: Sequence[TrainingJob],
+        settings: dict[str, Any],
+        studies: Sequence[Output],
+    ) -> None:
         super().__init__(scorecard.root, Stage.REPORT)
         self.scorecard, self.trainings, self.settings = scorecard, trainings, settings
+        self.studies = studies
         self.experiment, self.verification = scorecard.experiment, scorecard.verification
         self.baselines = [job.predictor for job in scorecard.scored if isinstance(job.predictor, OutsideForecast)]
 
@@ -53,6 +60,7 @@ class ReportJob(OutputJob):
             "models": {job.name: job.output.digest() for job in self.trainings},
             "facts": self._facts(),
             "settings": self.settings,
+            "studies": [study.digest(SECTION) for study in self.studies],
             "tables": self.scorecard.output.digest(),
         }
 
@@ -86,9 +94,9 @@ class ReportJob(OutputJob):
             *((name, "all") for name in others),
             *((rivals[0], name) for name in verification.regions.names[1:]),
         ]
-        environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-        page = environment.from_string(template).render(
+        page = render(
+            "report.html",
+            studies=[read_section(study.read(SECTION)) for study in self.studies],
             channels={channel.name: channel for channel in channels},
             scorecards=[compared("forecaster", name) for name in rivals],
             more_scorecards=[compared("forecaster", *pair) for pair in more],
@@ -99,7 +107,7 @@ class ReportJob(OutputJob):
             track_errors=tables.track_errors(scores),
             pictures=self._pictures(scores, reporter),
             evaluate=verification.settings,
-            caveat=BEST_CASE_NOTE if verification.rim else None,
+            best_case=verification.rim,
             simulated=self.experiment.data_label == "simulated",
             starts=int(scores[(scores.model == "forecaster") & (scores.metric == "rmse")].starts.max()),
             blocks=int(differences[differences.model == "forecaster"].blocks.max()),
@@ -109,4 +117,4 @@ class ReportJob(OutputJob):
             facts=self._facts(),
             settings=json.dumps(self.settings, indent=2),
         )
-        self.output.write(REPORT, page.encode())
+        self.output.write(REPORT, page)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from baguan.tasks.settings import Settings
 from baguan.tasks.training.settings import Optimisation
@@ -25,12 +25,14 @@ class SuperresNetwork(Settings):
 
 
 class SuperresSettings(Optimisation):
+    steps: NonNegativeInt = Field(description="Optimiser steps; none leaves a shared trunk as it is.")
     network: SuperresNetwork
     tile: int = Field(ge=4, description="Tokens along a tile's side; a token is 5×5 fine points at 5/2.")
     overlap: float = Field(ge=0.25, le=0.75, description="The share of a tile that its neighbour repeats.")
 
 
 class SynthesisSettings(Settings):
+    method: Literal["superres", "bicubic"] = Field("superres", description="`bicubic` merely interpolates.")
     precision: Literal["grib", "exact"] = Field(
         description="`grib` rounds to about 1/65,536 of each field's range, which halves the archive."
     )

@@ -21,7 +21,7 @@ from baguan.tasks.ingest.stage import partition_unit
 from baguan.tasks.jobs import Job, State
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
-from baguan.tasks.superres.coarse import coarse_series
+from baguan.tasks.superres.coarse import coarse_series, interpolate
 from baguan.tasks.superres.settings import SynthesisSettings
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 
@@ -41,6 +41,15 @@ def super_resolve(job: SuperresJob, model: Downscaler, coarse: np.ndarray, times
             "Retrain it with a lower `superres.learning_rate`."
         )
     return fields.cpu().numpy()
+
+
+def merely_interpolate(job: SuperresJob, coarse: np.ndarray) -> np.ndarray:
+    """As `super_resolve`, with the same bounds and mask."""
+    assert job.experiment.coarse is not None
+    fields = interpolate(
+        coarse[:, job.reads][:, job.index], job.experiment.coarse.archive.grid, job.experiment.grid
+    )
+    return np.where(job.statistics.valid(job.index), fields.clip(*job.channel.variable.limits), np.float32("nan"))
 
 
 def rounded_like_grib(field: np.ndarray) -> np.ndarray:
@@ -63,9 +72,9 @@ class Synthesis:
 
     @cached_property
     def _behaviours(self) -> dict[Channel, str]:
-        return {
-            job.channel: fingerprint([_VERSION, self.settings.precision, job.behaviour()]) for job in self.models
-        }
+        learned = self.settings.method == "superres"
+        decisive = {job.channel: job.behaviour() if learned else job.statistics.digest() for job in self.models}
+        return {channel: fingerprint([_VERSION, self.settings.precision, one]) for channel, one in decisive.items()}
 
     @cached_property
     def archive(self) -> Archive:
@@ -76,7 +85,9 @@ class Synthesis:
             list(self._behaviours.values()),
         ]
         attributes = {
-            "source": "super-resolved by Baguan",
+            "source": "super-resolved by Baguan"
+            if self.settings.method == "superres"
+            else "interpolated by Baguan",
             "data": f"synthetic, from {experiment.data_label} data",
         }
         folder = experiment.root / "archives" / f"{_PREFIX}{fingerprint(identity)}"
@@ -207,7 +218,9 @@ class SynthesisJob(Job):
         if donor := next((one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None):
             fields = donor.read(channel, list(tokens))
         else:
-            fields = super_resolve(job, model(), coarse(), run)[np.isin(run, list(tokens))]
+            learned = self.synthesis.settings.method == "superres"
+            whole = super_resolve(job, model(), coarse(), run) if learned else merely_interpolate(job, coarse())
+            fields = whole[np.isin(run, list(tokens))]
             if self.synthesis.settings.precision == "grib":
                 fields = (rounded_like_grib(field).clip(*channel.variable.limits) for field in fields)
         self.synthesis.archive.write(channel, list(tokens), fields, [Origin(t, job.name) for t in tokens.values()])

@@ -87,14 +87,21 @@ class Masked(SingleStep):
 
 
 class Iterated(SingleStep):
-    """The mean MAE of a forecast from an analysis, whose steps grow evenly from 2 to `most` during the training.
+    """The mean MAE of a forecast from an analysis, whose steps grow evenly from `fewest` to `most`.
     Gradients go back through one step at a time, as in the paper."""
 
     def __init__(
-        self, model: Forecaster, samples: Samples, validation: Series, most_validated: int, most: int, steps: int
+        self,
+        model: Forecaster,
+        samples: Samples,
+        validation: Series,
+        most_validated: int,
+        most: int,
+        steps: int,
+        fewest: int = _FIRST_ITERATIONS,
     ) -> None:
         super().__init__(model, samples, validation, most_validated, most)
-        self.fewest, self.most, self.steps = min(_FIRST_ITERATIONS, most), most, steps
+        self.fewest, self.most, self.steps = min(fewest, most), most, steps
         self.sample_bytes = self.sample_bytes * (1 + most) // 2
 
     def iterations(self, step: int) -> int:

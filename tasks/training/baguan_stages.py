@@ -46,7 +46,9 @@ class IteratedJob(ForecasterJob):
     reuses_samples = False
 
     def __init__(self, groundwork: Groundwork, previous: ForecasterJob, iterations: int) -> None:
-        optimisation = Optimisation(**groundwork.settings.rollout.model_dump(exclude={"horizon", "buffer"}))
+        optimisation = Optimisation(
+            **groundwork.settings.rollout.model_dump(include=set(Optimisation.model_fields))
+        )
         super().__init__(
             Stage.ROLLOUT, groundwork, previous.architecture, previous, None, previous.subject, optimisation
         )
@@ -62,6 +64,27 @@ class IteratedJob(ForecasterJob):
     def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
         settings = self.optimisation
         return Iterated(model, samples, validation, settings.validation_samples, self.iterations, settings.steps)
+
+
+class InterleavedJob(ForecasterJob):
+    """Fine-tunes the coarse model of `previous` on the fine grid of `groundwork`, from single steps upwards."""
+
+    reuses_samples = False
+
+    def __init__(self, groundwork: Groundwork, previous: IteratedJob, optimisation: Optimisation) -> None:
+        architecture = previous.architecture.changed(interleaves=previous.experiment.grid)
+        super().__init__(Stage.DOWNSTREAM, groundwork, architecture, previous, None, "interleaved", optimisation)
+        self.coarse = previous
+
+    @property
+    def offsets(self) -> Sequence[int]:
+        return self.coarse.offsets
+
+    def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
+        settings = self.optimisation
+        return Iterated(
+            model, samples, validation, settings.validation_samples, len(self.offsets), settings.steps, fewest=1
+        )
 
 
 class RegionalJob(ForecasterJob):

@@ -47,7 +47,7 @@ class Ancestor:
                 "with the other files of its folder beside it."
             )
         about = Description.of(output)
-        if "network" not in about.stored or about.architecture.role != "forecast":
+        if "network" not in about.stored or about.architecture.role != "forecast" or about.architecture.interleaves:
             raise BaguanError(
                 f"`start_from`: {location} is not a forecaster. Give the `forecaster` path that a run prints."
             )

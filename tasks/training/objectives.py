@@ -155,7 +155,8 @@ class Replay(SingleStep):
         for draw in draws:
             places, chosen = [], []
             for slot, random in zip(draw.slots, draw.randoms, strict=True):
-                places.append(place := (slot, int(random.integers(self.settings.buffer))))
+                size, in_turn = self.settings.buffer, self.settings.replacement == "fifo"
+                places.append(place := (slot, draw.step % size if in_turn else int(random.integers(size))))
                 chosen.append(foreseen.get(place) or Trajectory(*self.samples.draw(slot, random)))
                 foreseen[place] = self._successor(chosen[-1])
             yield self._reader(chosen, places, draw)
@@ -168,7 +169,7 @@ class Replay(SingleStep):
             after = self._successor(one)
             self._advanced[place] = (after, self.model.constrain(state).cpu()) if after else None
         weights = torch.tensor([1 / (one.steps + 1) for one in batch.trajectories], device=self.device)
-        return weights * self._error(prediction, batch.targets)
+        return (weights if self.settings.weighted else 1) * self._error(prediction, batch.targets)
 
     def commit(self, finite: bool) -> None:
         advanced = self._advanced if finite else dict.fromkeys(self._advanced)

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from baguan.models.calendar import CalendarKind
+from baguan.storage.grid import Grid
 from baguan.tasks.ingest.settings import as_list
 from baguan.tasks.settings import Settings
 
@@ -39,6 +40,8 @@ class Optimisation(Settings):
 class RolloutSettings(Optimisation):
     horizon: PositiveInt = Field(description="The most 6-hour steps that a state is carried forward.")
     buffer: PositiveInt = Field(description="States in the replay buffer of each slot of the batch.")
+    weighted: bool = Field(True, description="Weigh the k-th step by 1/k.")
+    replacement: Literal["random", "fifo"] = Field("random", description="Which state of the buffer is advanced.")
 
 
 class ForecasterNetwork(Settings):
@@ -99,11 +102,16 @@ class BaguanSettings(Settings):
     )
     members: int = Field(ge=1, le=64, description="The most combinations of leads in the ensemble.")
     extra_steps: NonNegativeInt = Field(description="How many more steps than the shortest a combination may take.")
-    downstream: Annotated[list[Literal["regional", "subseasonal"]], BeforeValidator(as_list)] = Field(
-        description="Further models to make from these."
+    downstream: Annotated[list[Literal["regional", "interleaved", "subseasonal"]], BeforeValidator(as_list)] = (
+        Field(description="Further models to make from these.")
     )
     regional: Optimisation
+    interleaved: Optimisation
     subseasonal: Optimisation
+
+    @property
+    def uses_fine_source(self) -> bool:
+        return bool({"regional", "interleaved"} & set(self.downstream))
 
     @field_validator("leads", "downstream")
     @classmethod
@@ -114,8 +122,8 @@ class BaguanSettings(Settings):
     def _leads_suffice(self) -> "BaguanSettings":
         if lacking := set(self.leads) - set(self.iterations):
             raise ValueError(f"`iterations` has nothing for the lead {lacking.pop()}")
-        if "regional" in self.downstream and 6 not in self.leads:
-            raise ValueError("the regional model needs 6 among `leads`")
+        if self.uses_fine_source and 6 not in self.leads:
+            raise ValueError("the regional and the interleaved model need 6 among `leads`")
         return self
 
 
@@ -148,6 +156,8 @@ class Architecture(Settings):
     role: Literal["forecast", "siamese", "mae", "regional", "subseasonal"] = "forecast"
     boundary_width: NonNegativeInt = 0
     insolation: bool = False
+    # The grid of a coarse model that runs interleaved on a finer one.
+    interleaves: Grid | None = None
 
     def changed(self, **changes: Any) -> "Architecture":
         return self.model_copy(update=changes)

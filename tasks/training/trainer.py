@@ -86,7 +86,8 @@ class Trainer:
 
     def _loop(self) -> None:
         settings, progress, saved_at = self.settings, self.progress, time.monotonic()
-        self._validate_if_due()
+        if progress.step:
+            self._validate_if_due()
         while progress.step < settings.steps:
             self._step()
             self._validate_if_due()

@@ -1,4 +1,4 @@
-"""How the regional and the subseasonal model are scored, and against what."""
+"""How the models that are made from a coarse Baguan are scored, and against what."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,14 @@ from torch import Tensor
 
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
+from baguan.tasks.forecast.ensemble import mean_of
 from baguan.tasks.forecast.model_files import load_forecaster
 from baguan.tasks.forecast.rollout import rollout
 from baguan.tasks.statistics.fortnights import WINDOW_LEADS, fortnights_in
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.coarse import fill_missing, interpolate
+from baguan.tasks.superres.stage import LoadedModels, SuperresJob
+from baguan.tasks.superres.synthesis import super_resolve
 from baguan.tasks.training.baguan_stages import RegionalJob
 from baguan.tasks.verify.cases import Measure, StatesAt
 from baguan.tasks.verify.metrics import errors
@@ -62,6 +65,39 @@ class Interpolated(RegionalForecast):
                 filled = fill_missing(state.cpu().numpy().copy(), outer.grid.periodic)
                 fine = torch.from_numpy(interpolate(filled, outer.grid, grid))
                 yield fine.clamp(outer.model.lower.cpu(), outer.model.upper.cpu())
+
+        return predict
+
+
+class Upscaled(Trained):
+    """A coarse forecaster followed by super-resolution, on the grid of `superres`."""
+
+    def __init__(self, name: str, coarse: Trained, superres: Sequence[SuperresJob]) -> None:
+        super().__init__(name, list(coarse.jobs.values()), coarse.pruning)
+        self.coarse, self.superres, self.experiment = coarse.experiment, superres, superres[0].experiment
+
+    def inputs(self, period: Period) -> Any:
+        return [
+            super().inputs(period),
+            [job.behaviour() for job in self.superres],
+            self.coarse.real(period).digest(),
+        ]
+
+    def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
+        return np.intersect1d(candidates, self.coarse.real(period).times)
+
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+        ensemble, models, analyses = (
+            self.ensemble(),
+            LoadedModels(self.experiment.runtime),
+            self.coarse.real(period),
+        )
+
+        def predict(starts: np.ndarray) -> Iterator[Tensor]:
+            for lead, members in zip(leads, ensemble.forecast(analyses.read(starts), starts, leads), strict=True):
+                state = fill_missing(mean_of(members).cpu().numpy().copy(), self.coarse.grid.periodic)
+                fields = [super_resolve(job, models[job], state, starts + lead) for job in self.superres]
+                yield torch.from_numpy(np.stack(fields, axis=1))
 
         return predict
 

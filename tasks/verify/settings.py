@@ -9,11 +9,9 @@ from baguan.tasks.ingest.settings import AreaSetting, as_list
 from baguan.tasks.observations.settings import Paths, StationSettings
 from baguan.tasks.settings import Settings
 
-_OWN_NAMES = r"(forecaster|pretrain|finetune|rollout|persistence|climatology|bicubic|superres|analysis|scorecard)"
-_TAKEN = {
-    "baselines": rf"{_OWN_NAMES}|(alone_|regional|interpolated|subseasonal|percentiles).*",
-    "regions": "all|stations",
-}
+_OWN_MODELS = "forecaster|pretrain|finetune|persistence|climatology|bicubic|superres|analysis|scorecard|upscaled"
+_OWN_FAMILIES = "alone_|regional|interleaved|interpolated|subseasonal|percentiles_|study_"
+_TAKEN = {"baselines": f"{_OWN_MODELS}|({_OWN_FAMILIES}).*", "regions": "all|stations"}
 
 
 class Extreme(Settings):

@@ -1,0 +1,1 @@
+"""Comparing variants of a config over several seeds."""
