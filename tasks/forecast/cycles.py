@@ -39,6 +39,7 @@ class CycleJob(Job):
 
     def __init__(self, forecasting: Forecasting, settings: OperationsSettings, operations: Folder) -> None:
         self.forecasting, self.settings, self.operations = forecasting, settings, operations
+        self._obstacle = ""
         self.due = self._cycles(now() - settings.due_hours, now() - settings.due_hours - 24)[0]
 
     def _cycles(self, newest: int, oldest: int) -> list[int]:
@@ -48,7 +49,7 @@ class CycleJob(Job):
         return "done" if published(self.operations, self.due) else "pending"
 
     def run(self, reporter: Reporter) -> bool:
-        settings, worked, self._obstacle = self.settings, False, ""
+        settings = self.settings
         deadline = time.monotonic() + 60 * settings.wait_minutes
         with Lease(self.operations / "leases" / "forecast", reporter.info):
             worked = self._publish_newest(reporter)

@@ -2,26 +2,18 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from baguan.tasks.settings import Settings
-from baguan.tasks.training.settings import Optimisation
+from baguan.tasks.training.settings import AttentionSizes, Optimisation
 
 
-class SuperresNetwork(Settings):
-    width: PositiveInt = Field(description="The body's width.")
+class SuperresNetwork(AttentionSizes):
     depths: tuple[PositiveInt, ...] = Field(min_length=1, description="Swin V2 blocks in each residual group.")
-    heads: PositiveInt = Field(description="Attention heads.")
     window: PositiveInt = Field(description="Tokens along a window's side.")
     learned_channels: PositiveInt = Field(description="Learned fine-grid fields that join the statics.")
     detail_channels: PositiveInt = Field(description="Fine-grid patterns from which the residual is summed.")
     hour_of_day: bool = Field(description="Whether the network is told the hour.")
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "SuperresNetwork":
-        if self.width % self.heads:
-            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
-        return self
 
 
 class SuperresSettings(Optimisation):

@@ -44,7 +44,18 @@ class RolloutSettings(Optimisation):
     replacement: Literal["random", "fifo"] = Field("random", description="Which state of the buffer is advanced.")
 
 
-class ForecasterNetwork(Settings):
+class AttentionSizes(Settings):
+    width: PositiveInt = Field(description="Of each token.")
+    heads: PositiveInt = Field(description="Attention heads.")
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "AttentionSizes":
+        if self.width % self.heads:
+            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
+        return self
+
+
+class ForecasterNetwork(AttentionSizes):
     patch: PositiveInt | Literal["auto"] = Field(
         description="Grid points along a token's side. `auto`: the smallest that keeps to `max_tokens`."
     )
@@ -52,9 +63,7 @@ class ForecasterNetwork(Settings):
     overlap: float = Field(
         ge=0, le=0.5, description="The share of a patch, rounded down, over which outputs blend."
     )
-    width: PositiveInt = Field(description="The backbone's width, C.")
     depth: PositiveInt = Field(description="Swin V2 blocks, or the ViT blocks of Baguan's encoder.")
-    heads: PositiveInt = Field(description="Attention heads.")
     window: tuple[PositiveInt, PositiveInt] = Field(description="Rows and columns of tokens in a window.")
     token_width: PositiveInt = Field(description="The width of each variable's token.")
     group_queries: PositiveInt = Field(description="Queries for each group of variables.")
@@ -68,24 +77,10 @@ class ForecasterNetwork(Settings):
         description="A row beyond whole patches is padded to a patch, or copies its neighbour's increment."
     )
 
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "ForecasterNetwork":
-        if self.width % self.heads:
-            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
-        return self
 
-
-class DecoderSettings(Settings):
-    width: PositiveInt = Field(description="The cross-self decoder's width.")
-    depth: PositiveInt = Field(description="Its blocks.")
-    heads: PositiveInt = Field(description="Its attention heads.")
+class DecoderSettings(AttentionSizes):
+    depth: PositiveInt = Field(description="Cross-self blocks.")
     shortcut: bool = Field(description="Each token starts from the first frame's at its place, not from nothing.")
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "DecoderSettings":
-        if self.width % self.heads:
-            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
-        return self
 
 
 class BaguanSettings(Settings):
