@@ -1,7 +1,7 @@
 """Two comparisons, each side by side: our Swin2SR against Hugging Face's, and the folded embedding against the
 plain formula. Needs `pip install transformers`; no weights are downloaded.
 
-    python benchmarks/kernels.py
+    python benchmarks/networks.py
 """
 
 import math
