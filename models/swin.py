@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from baguan.models.linear import Linear, linear
 from baguan.models.speed import Block
 
 
@@ -84,7 +85,7 @@ class WindowAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.out = Linear(width, width)
         self.log_scale = nn.Parameter(torch.full((heads, 1), math.log(10)))
         self.position_bias = None
         if relative_bias:
@@ -94,7 +95,7 @@ class WindowAttention(nn.Module):
         batch, by_head = len(tokens), (self.heads, -1)
         # Three products, not one: slicing a joint result would cost a copy in each direction.
         query, key, value = (
-            F.linear(tokens, weight, bias).unflatten(-1, by_head)
+            linear(tokens, weight, bias).unflatten(-1, by_head)
             for weight, bias in zip(self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True)
         )
         query = query * (_inverse_norm(query) * self.log_scale.clamp(max=math.log(100)).exp())
@@ -110,7 +111,11 @@ class WindowAttention(nn.Module):
             mask = bias if mask is None else torch.where(mask, bias, -math.inf)
         if mask is not None and len(mask) > 1:
             mask = mask.repeat(batch, 1, 1, 1)
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=1.0)
+        if mask is not None and mask.requires_grad and mask.is_cpu:
+            # No fused CPU kernel gives a bias its gradient, and the fallback searches for rows that see nothing.
+            mixed = (query @ key.mT).add_(mask).softmax(dim=-1) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=1.0)
         return self.out(windows.merge(mixed.transpose(1, 2).flatten(-2).unflatten(0, (batch, -1))))
 
 
@@ -137,9 +142,7 @@ class SwinBlock(Block):
         self.window, self.shifted, self.periodic, self.drop_path = window, shifted, periodic, drop_path
         self.attention = WindowAttention(width, heads, relative_bias)
         self.attention_norm = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, mlp_ratio * width), nn.GELU(), nn.Linear(mlp_ratio * width, width)
-        )
+        self.mlp = nn.Sequential(Linear(width, mlp_ratio * width), nn.GELU(), Linear(mlp_ratio * width, width))
         self.mlp_norm = nn.LayerNorm(width)
         nn.init.zeros_(self.attention_norm.weight)
         nn.init.zeros_(self.mlp_norm.weight)
