@@ -73,7 +73,7 @@ def test_what_open_data_lacks_is_named_before_any_download(opendata, tmp_path):
 
 
 def test_all_that_ncar_offers_is_regridded_from_its_gaussian_grid(ncar, tmp_path):
-    names = [name for name in VARIABLES if name not in ("ssrd", "fdir", "tp1h")]
+    names = [name for name in VARIABLES if name not in ("ssrd", "fdir", "fdir6h", "tp1h")]
     ncar.faults += [("GET", 503), ("GET", "cut")]
     ingested = ingest(tmp_path, ncar.source, names, PERIOD, statics=STATICS, levels=Ncar.levels)
     grid = ingested.archive.grid
@@ -169,7 +169,9 @@ def test_a_shrunken_open_preset_runs_end_to_end(ncar, tmp_path):
         load_config(str(tmp_path / "mine.yaml"), ["forecaster.partitions=1", "superres.network.depths=[2]"])
     )
     assert run_jobs(pipeline)[-1] == "report"
-    assert set(pd.read_csv(pipeline.outputs()["scores"]).query("model == 'superres'").variable) == set(variables)
+    assert set(
+        pd.read_csv(pipeline.outputs()["scores"]).query("model == 'superres' and metric == 'rmse'").variable
+    ) == set(variables)
 
 
 def test_the_open_preset_asks_ncar_only_for_what_it_offers():
