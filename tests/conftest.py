@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Before Prefect or a cloud client is imported: nothing may use the developer's settings or call out.
@@ -14,6 +15,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     OMP_NUM_THREADS="1",
 )
+# A shell starts its background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

@@ -41,7 +41,8 @@ def test_a_second_run_shows_every_task_as_cached_here_and_in_prefect(finished, p
     assert all(path in result.stdout for path in plan["outputs"].values()) and "RMSE" in result.stdout
 
     flows = api_post(prefect_api, "flow_runs/filter", {"flow_runs": {"name": {"like_": "again"}}})
-    assert {run["name"] for run in flows} == {f"again {{x}} {what}" for what in ("pipeline", *Stage)}
+    stages = set(Stage) - {Stage.DOWNSTREAM}
+    assert {run["name"] for run in flows} == {f"again {{x}} {what}" for what in ("pipeline", *stages)}
     tasks = api_post(prefect_api, "task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"] for run in flows]}}})
     assert {task["name"]: task["state_name"] for task in tasks if task["name"] in names} == dict.fromkeys(
         names, "Cached"

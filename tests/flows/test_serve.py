@@ -107,7 +107,7 @@ def test_serving_again_changes_nothing(served):
 
     before = everything()
     with served.serving("refresh.schedule=null"):
-        assert everything() == before and len(before["deployments"]) == 12 and len(before["automations"]) == 1
+        assert everything() == before and len(before["deployments"]) == 13 and len(before["automations"]) == 1
 
 
 def test_a_schedule_fires_a_refresh_that_appends_exactly_the_new_times(served):

@@ -24,8 +24,9 @@ def test_positions_are_found_across_any_meridian(west):
     assert coarse.covers(fine, 0) and not fine.covers(coarse, 1)
 
 
-def test_the_catalogue_is_the_papers():
-    channels = parse_channels(name for name, variable in CATALOGUE.items() if not variable.static)
+def test_the_catalogue_is_the_papers_and_six_hour_radiation():
+    changing = {name for name, variable in CATALOGUE.items() if not variable.static}
+    channels = parse_channels(changing - {"ssrd6h", "fdir6h"})
     assert len(channels) == 82
     assert [channel.name for channel in channels if channel.variable.output_only] == ["tp1h", "tp6h"]
     assert sum(variable.static for variable in CATALOGUE.values()) == 6
