@@ -20,6 +20,7 @@ import numpy as np
 
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
+from baguan.storage.ssd import SsdTier
 from baguan.tasks.training.prefetch import Prefetcher
 
 _FIRST = np.datetime64("2020-01-01T00")
@@ -50,7 +51,11 @@ def write_grib(sample: Path, target: Path, times: int) -> None:
                 eccodes.codes_write(message, file)
 
 
-def timed(command: list[object]) -> float:
+def timed(command: list[object], grib: Path) -> float:
+    """Each command finds the GRIB in the page cache, and nothing waiting to be written."""
+    with grib.open("rb") as file:
+        while file.read(2**20):
+            pass
     os.sync()
     started = time.perf_counter()
     subprocess.run(list(map(str, command)), check=True, capture_output=True)
@@ -61,12 +66,16 @@ def size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def reading_speed(config: Path) -> float:
+def reading_speed(config: Path, ssd: Path | None = None) -> float:
     """Random states through the trainer's prefetcher, each checked against its digests; the second pass counts."""
     pipeline = Pipeline(load_config(str(config)))
     series = pipeline.experiment.real(pipeline.periods.train)
     order = series.times[np.random.default_rng(0).integers(len(series), size=_READS)]
+    if ssd:
+        series.ssd = SsdTier(ssd)
+        series.ssd.reserve([series.digests(time) for time in order.tolist()])
     for _ in range(2):
+        os.sync()
         started = time.perf_counter()
         loader = Prefetcher((lambda time=time: series.read([time]) for time in order), depth=4)
         total = sum(loader.take().nbytes for _ in order)
@@ -95,16 +104,20 @@ def main() -> None:
 
     tools = options.anemoi / "bin"
     seconds = [
-        timed([sys.executable, "-m", "baguan.flows.cli", "run", folder / "baguan.yaml", "--until", "ingest"]),
-        timed([tools / "anemoi-datasets", "create", folder / "anemoi.yaml", theirs]),
+        timed([sys.executable, "-m", "baguan.flows.cli", "run", folder / "baguan.yaml", "--until", "ingest"], grib),
+        timed([tools / "anemoi-datasets", "create", folder / "anemoi.yaml", theirs], grib),
     ]
     reader = [tools / "python", "-c", ANEMOI_READER, theirs, str(_READS)]
-    speeds = [reading_speed(folder / "baguan.yaml"), float(subprocess.check_output(reader))]
-    print(
-        f"{grib.stat().st_size / 1e9:.1f} GB of GRIB\n\n| | Baguan | anemoi-datasets | Ratio |\n|---|---|---|---|"
-    )
-    rows = {"Ingest (s)": seconds, "Archive (GB)": [size(ours) / 1e9, size(theirs) / 1e9]}
-    for name, (one, other) in (rows | {"Reading (GB/s)": [speed / 1e9 for speed in speeds]}).items():
+    their_speed = float(subprocess.check_output(reader)) / 1e9
+    rows = {
+        "Ingest (s)": seconds,
+        "Archive (GB)": [size(ours) / 1e9, size(theirs) / 1e9],
+        "Reading the archive (GB/s)": [reading_speed(folder / "baguan.yaml") / 1e9, their_speed],
+        "Reading the SSD tier (GB/s)": [reading_speed(folder / "baguan.yaml", ours / "ssd") / 1e9, their_speed],
+    }
+    print(f"{grib.stat().st_size / 1e9:.1f} GB of GRIB\n")
+    print("| | Baguan | anemoi-datasets | Ratio |\n|---|---|---|---|")
+    for name, (one, other) in rows.items():
         print(f"| {name} | {one:.2f} | {other:.2f} | {one / other:.2f} |")
 
 

@@ -1,6 +1,7 @@
 """The `baguan` command. Heavy libraries are imported by the command that needs them, so help is quick."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -296,6 +297,8 @@ def main() -> None:
         if (message := message_for(error)) is None:
             raise
         sys.exit(f"Error: {message}")
+    finally:
+        gc.freeze()  # Or the interpreter spends seconds collecting torch and Prefect on its way out.
 
 
 if __name__ == "__main__":

@@ -15,10 +15,8 @@ from pydantic import BaseModel, ValidationError
 from baguan.flows.config import Config, merged
 from baguan.storage.errors import BaguanError
 from baguan.storage.variables import PAPER_LEVELS, Channel, parse_channels
-from baguan.tasks.forecast.exported import is_exported
 from baguan.tasks.forecast.settings import DriverSettings
 from baguan.tasks.ingest.settings import AnySourceSettings, as_list
-from baguan.tasks.ingest.sources import CREDITS
 from baguan.tasks.settings import Runtime, Settings
 from baguan.tasks.superres.settings import SuperresSettings
 
@@ -299,6 +297,10 @@ class Origins(Settings):
 
 def parse_origin(key: str, option: str, text: str) -> Any:
     """The settings that `--from` or `--boundary` stand for: a kind of source, a YAML mapping, or files."""
+    # Not at the top: they bring torch and every client, and a config is read before the server is started.
+    from baguan.tasks.forecast.exported import is_exported
+    from baguan.tasks.ingest.sources import CREDITS
+
     settings: Any = (
         {"source": "model", "path": text}
         if key == "forecasts" and is_exported(text)

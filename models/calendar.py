@@ -1,13 +1,13 @@
 """Embeddings of the day of the year and the hour of the day."""
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from baguan.models.choices import CalendarKind
+
 DAYS = 366
-CalendarKind = Literal["tables", "harmonics", "none"]
 
 
 def harmonics(phase: Tensor, count: int) -> Tensor:

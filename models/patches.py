@@ -11,7 +11,8 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from baguan.models.calendar import CalendarEmbedding, CalendarKind
+from baguan.models.calendar import CalendarEmbedding
+from baguan.models.choices import CalendarKind
 from baguan.models.embedding import HierarchicalEmbedding
 from baguan.models.pieces import pieces_of
 

@@ -44,8 +44,10 @@ class Entry(NamedTuple):
 
 def _canonical(field: np.ndarray) -> np.ndarray:
     """Without -0.0, and with one bit pattern for NaN, so that equal values digest equal."""
+    if (lowest := field.min()) > 0:
+        return np.ascontiguousarray(field, np.float32)
     field = np.add(field, np.float32(0), dtype=np.float32, order="C")
-    if np.isnan(field.min()):
+    if np.isnan(lowest):
         field[np.isnan(field)] = np.nan
     return field
 
@@ -181,8 +183,7 @@ class Archive:
                 fields = fields | dict(zip(kept, old, strict=True))
             by_offset = dict(zip(self._offsets(list(fields)), fields.values(), strict=True))
             content = self.layout.codec(channel.variable.static).encode(by_offset)
-            # Not flushed: a shard that a power cut spoils fails its digests, and is made again.
-            self.data.write(self._shard_key(channel, shard), content, durable=False)
+            self.data.write(self._shard_key(channel, shard), content)
             lease.check()
             self._save_page(channel, number, page | new)
 

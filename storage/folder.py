@@ -17,6 +17,7 @@ from baguan.storage.errors import BaguanError, DamagedData
 from baguan.storage.fingerprint import canonical_json
 
 PARTIAL_SUFFIX = ".partial"
+_BULK_BYTES = 1e6
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,9 @@ class Folder:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
+                    # Terabytes that pass through the page cache crowd out the inputs, and slow every write.
+                    if file.tell() > _BULK_BYTES and hasattr(os, "posix_fadvise"):
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

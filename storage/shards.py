@@ -4,6 +4,7 @@ The bytes are what zarr's own sharding codec reads and writes. Going through it 
 than the decompression does, and holds the interpreter's lock meanwhile.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,14 +59,15 @@ class ShardCodec:
     def encode(self, fields: Mapping[int, np.ndarray]) -> bytes:
         """From float32 fields by their offset in the shard. The others read as NaN."""
         index, parts, size = np.full((*self.counts, 2), _ABSENT, "<u8"), [], 0
+        chunk = np.empty((self.times_per_chunk, *self.tile), "<f4")
         for group in sorted({offset // self.times_per_chunk for offset in fields}):
-            offsets = range(group * self.times_per_chunk, (group + 1) * self.times_per_chunk)
             for down, across in np.ndindex(self.counts[1:]):
-                chunk, area = np.full((len(offsets), *self.tile), np.nan, "<f4"), self._area(down, across)
-                for place, offset in enumerate(offsets):
-                    if offset in fields:
-                        tile = fields[offset][area]
-                        chunk[place, : tile.shape[0], : tile.shape[1]] = tile
+                area = self._area(down, across)
+                for offset, place in enumerate(chunk, start=group * self.times_per_chunk):
+                    tile = fields[offset][area] if offset in fields else place[:0, :0]
+                    if tile.shape != self.tile:
+                        place.fill(np.nan)
+                    place[: tile.shape[0], : tile.shape[1]] = tile
                 parts += _sealed(blosc.compress(chunk, self.compressor.encode(), 1, blosc.BITSHUFFLE))
                 index[group, down, across] = size, len(parts[-2]) + 4
                 size += len(parts[-2]) + 4
@@ -96,12 +98,15 @@ class ShardCodec:
 
     def decode(self, read: ReadRange, offsets: Sequence[int], out: np.ndarray) -> None:
         """Into `out` (offsets, rows, cols)."""
-        groups, places = np.divmod(offsets, self.times_per_chunk)
-        keys = [(group, *tile) for group in set(groups.tolist()) for tile in np.ndindex(self.counts[1:])]
+        wanted: dict[int, list[tuple[np.ndarray, int]]] = {}
+        for field, offset in zip(out, offsets, strict=True):
+            group, place = divmod(offset, self.times_per_chunk)
+            wanted.setdefault(group, []).append((field, place))
+        keys = itertools.product(wanted, *map(range, self.counts[1:]))
         for (group, down, across), chunk in self._chunks(read, keys):
-            target = out[(slice(None), *self._area(down, across))]
-            for position in np.flatnonzero(groups == group).tolist():
-                target[position] = chunk[places[position], : target.shape[1], : target.shape[2]]
+            for field, place in wanted[group]:
+                target = field[self._area(down, across)]
+                target[:] = chunk[place, : target.shape[0], : target.shape[1]]
 
     def decode_window(self, read: ReadRange, offset: int, rows: np.ndarray, cols: np.ndarray) -> np.ndarray:
         """(len(rows), len(cols)) of one field, from only the tiles that hold them."""

@@ -151,15 +151,26 @@ def read_grib(path: Path, fields: Sequence[Field]) -> Iterator[tuple[Field, np.n
         for field in sorted(fields, key=lambda field: field.locator):
             offset, length = field.locator
             file.seek(offset)
-            message = eccodes.codes_new_from_message(file.read(length))
+            message = eccodes.codes_new_from_message(content := file.read(length))
             try:
-                eccodes.codes_set(message, "missingValue", _MISSING)
-                plain = eccodes.codes_get(message, "packingType") in ("grid_simple", "grid_ccsds")
-                values = (
-                    eccodes.codes_get_float_array(message, "values") if plain else eccodes.codes_get_values(message)
-                )
-                if not plain or eccodes.codes_get(message, "bitmapPresent"):
-                    values[values >= _MISSING / 2] = np.nan
-                yield field, _as_rows(message, values)
+                yield field, _as_rows(message, _values(message, content))
             finally:
                 eccodes.codes_release(message)
+
+
+def _values(message: int, content: bytes) -> np.ndarray:
+    packing, masked = eccodes.codes_get(message, "packingType"), eccodes.codes_get(message, "bitmapPresent")
+    if packing == "grid_simple" and not masked:
+        keys = ("bitsPerValue", "decimalScaleFactor", "binaryScaleFactor", "numberOfValues", "offsetBeforeData")
+        bits, tens, twos, count, start = (eccodes.codes_get(message, key, int) for key in keys)
+        if bits == 16 and not tens and abs(twos) < 100:
+            # ERA5's packing. The product is exact, so these are ecCodes' values, in a quarter of its time.
+            values = np.multiply(np.frombuffer(content, ">u2", count, start), 2.0**twos, dtype=np.float32)
+            values += np.float32(eccodes.codes_get(message, "referenceValue", float))
+            return values
+    eccodes.codes_set(message, "missingValue", _MISSING)
+    plain = packing in ("grid_simple", "grid_ccsds")
+    values = eccodes.codes_get_float_array(message, "values") if plain else eccodes.codes_get_values(message)
+    if masked or not plain:
+        values[values >= _MISSING / 2] = np.nan
+    return values

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from baguan.models.calendar import CalendarKind
+from baguan.models.choices import CalendarKind
 from baguan.storage.grid import Grid
 from baguan.tasks.ingest.settings import as_list
 from baguan.tasks.settings import Settings

@@ -4,7 +4,6 @@ import io
 import time
 
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from baguan.storage.folder import Folder
 
@@ -23,6 +22,8 @@ class TensorBoardLog:
         self._events.append(event)
 
     def flush(self) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter  # Slow to import.
+
         if not self._events:
             return
         content = io.BytesIO()

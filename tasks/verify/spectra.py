@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import fft, signal
+from scipy import fft
 
 from baguan.storage.grid import Grid
 from baguan.tasks.verify.cases import Case, Records, Subject
@@ -24,7 +24,7 @@ def row_spectra(fields: np.ndarray, periodic: bool) -> np.ndarray:
     cols = fields.shape[-1]
     fields = fields - fields.mean(axis=-1, keepdims=True)
     if not periodic:
-        ramp, taper = np.arange(cols) - (cols - 1) / 2, signal.windows.hann(cols, sym=False)
+        ramp, taper = np.arange(cols) - (cols - 1) / 2, np.hanning(cols + 1)[:-1]
         fields = (fields - (fields @ ramp)[..., None] * ramp / (ramp @ ramp)) * taper / np.sqrt(np.mean(taper**2))
     power = 2 * abs(fft.rfft(fields, norm="forward")[..., 1:]) ** 2
     power[..., -1] /= 2 - cols % 2  # The shortest wave of an even row has no mirror image.
