@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from baguan.tasks.forecast.settings import OperationsSettings, Product
 from baguan.tasks.forecast.supply import Supply, onto
 from baguan.tasks.forecast.writer import Forecast, States
 from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.settings import FilesSettings
 from baguan.tasks.ingest.source import Surroundings
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
@@ -104,7 +105,7 @@ def trained_model(pipeline: Pipeline, downstream: str | None = None) -> Finished
 
 
 def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -> Forecasting:
-    """Without a pipeline, all that is fetched goes into `scratch`."""
+    """What is read from given files, and without a pipeline all that is fetched, goes into `scratch`."""
     source = options.source and parse_origin("initial", "`--from`", options.source)
     driver = options.boundary and parse_origin("forecasts", "`--boundary`", options.boundary)
     if options.downstream and (options.model or source or not pipeline):
@@ -120,6 +121,8 @@ def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -
         model = open_exported(location) if location else trained_model(pipeline, options.downstream)
         about, config = model.about, pipeline.config
         supply = supply_of(pipeline, about.grid, about.channels, source)
+        if isinstance(source, FilesSettings):  # An archive would fill their gaps from the files of another day.
+            supply = replace(supply, around=replace(supply.around, root=Folder(str(scratch))))
         if options.downstream:
             role = "coarse" if options.downstream == "subseasonal" else "fine"
             supply = Supply(getattr(config, role), about.grid, supply.inputs, pipeline.surroundings(role))

@@ -219,3 +219,18 @@ def test_inspect_describes_raw_files_archives_and_models(rimmed):
     assert "only outputs  sst, tp6h" in model and exported.startswith(model) and "best case" in exported
     with pytest.raises(BaguanError, match="no GRIB, NetCDF or zarr data, archive or model"):
         told(rimmed.config)
+
+
+def test_a_forecast_from_a_file_takes_nothing_from_the_file_before(finished, tmp_path):
+    analyses = xr.load_dataset(finished.folder / "fine/test.nc")
+
+    def forecast_from(dataset, init):
+        dataset.to_netcdf(tmp_path / "today.nc")
+        options = Options(source=str(tmp_path / "today.nc"))
+        return make_forecast(finished.pipeline(), init, "6h", tmp_path / "f.nc", Recorder(), options)
+
+    forecast_from(analyses, "2024-01-18")
+    with pytest.raises(BaguanError, match="no t2m"):
+        forecast_from(analyses.drop_vars("t2m"), "2024-01-18")
+    with pytest.raises(BaguanError, match="newest is of 2024-01-16T18"):
+        forecast_from(analyses.sel(time=slice("2024-01-16")), "latest")
