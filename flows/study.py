@@ -100,7 +100,7 @@ class StudyPlan:
             older = periods.synthetic if self.pipeline.config.recipe == "baguanhr" else Period()
             for real, synthetic in shrinking(periods.train, older):
                 years = (hours_in(real) + hours_in(synthetic)) / HOURS_A_YEAR
-                yield f"{years:.3g} years", {"periods": {"train": _texts(real), "synthetic": _texts(synthetic)}}
+                yield f"{years:.2g} years", {"periods": {"train": _texts(real), "synthetic": _texts(synthetic)}}
 
     def _load(self, *layers: Changes) -> Pipeline:
         pipeline = Pipeline(load_config(self.source, self.assignments, [self.study.common, *layers]))

@@ -32,12 +32,19 @@ def numbers(table: Table, column: str, low: float, high: float, strip: str = "")
 
 
 def positions(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Degrees north, and degrees east in [-180, 180). A hemisphere's letter may stand for the sign."""
+    """Degrees north, and degrees east in [-180, 180). A hemisphere in a cell or a heading may stand for the sign."""
     axes = []
-    for column, reach, (plus, minus) in (("latitude", 90, "NS"), ("longitude", 540, "EW")):
+    for column, reach, plus, negative in (("latitude", 90, "N", "south"), ("longitude", 540, "E", "west")):
+        minus, text = negative[0].upper(), table.cells[column]
         values = numbers(table, column, -reach, reach, f"°{plus}{minus}")
         table.refuse(column, values.isna(), "is missing")
-        axes.append(np.where(table.cells[column].str.contains(minus), -values.abs(), values))
+        reversed_ = text.str.contains(minus)
+        if re.fullmatch(rf"(°|deg|degrees?)?[\s_.]*({minus}|{negative})", table.units[column], re.IGNORECASE):
+            table.refuse(
+                column, values < 0, f"is negative under a heading that says {negative}. Drop one of the two"
+            )
+            reversed_ = ~text.str.contains(plus)
+        axes.append(np.where(reversed_, -values.abs(), values))
     return axes[0], ((axes[1] + 180) % 360 - 180).round(8)
 
 

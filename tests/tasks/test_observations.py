@@ -64,6 +64,7 @@ SAVED = {
     "kelvin": CLEAN.replace("temperature (C)", " T2M ").replace("-3.5", "269.65").replace("9.25", "282.4"),
     "east of 180": CLEAN.replace("-4.41", "355.59").replace("-3.5", "−3.5"),
     "hemispheres": CLEAN.replace("-4.41", "4.41°W").replace("69.65", "69.65 N"),
+    "degrees west": CLEAN.replace("longitude", "lon (°W)").replace("-4.41", "4.41").replace("18.96", "341.04"),
 }
 
 
@@ -83,6 +84,7 @@ def test_a_station_file_reads_the_same_however_it_was_saved(tmp_path, how):
         (CLEAN.replace("9.25", "92.5"), "line 3.*not between"),
         (CLEAN.replace("9.25", "warm"), "line 3.*'warm' is not a number"),
         (CLEAN.replace("48.44", ""), "line 3: latitude.*missing"),
+        (CLEAN.replace("longitude", "lon (degrees_west)"), "line 3.*says west"),
         (CLEAN.replace("wind_speed (m/s)", "wspd"), "km/h"),
         (CLEAN.replace("m/s", "Beaufort"), "no unit"),
         (CLEAN.replace("time", "time (CET)"), "Give UTC"),
