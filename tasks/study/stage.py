@@ -128,7 +128,8 @@ class StudyJob(OutputJob):
             table = table.assign(variant=table.variant.map(as_text), study=self.title, **self.labels)
             self.output.write(name, table.to_csv(index=False, float_format="%.7g").encode())
         steps = "/".join(map(str, dict.fromkeys(result.steps for result in self.results)))
-        note = f"{runs.seed.nunique()} seeds of {steps} optimiser steps, on the {self.labels['period']} period."
+        seeds = "One seed" if (count := runs.seed.nunique()) == 1 else f"{count} seeds"
+        note = f"{seeds} of {steps} optimiser steps, on the {self.labels['period']} period."
         section = {
             "name": self.title,
             "question": self.study.question,
