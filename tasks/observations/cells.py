@@ -32,7 +32,7 @@ def numbers(table: Table, column: str, low: float, high: float, strip: str = "")
 
 
 def positions(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Degrees north, and degrees east in [-180, 180). A hemisphere in a cell or a heading may stand for the sign."""
+    """Degrees north, and degrees east in [-180, 180). A hemisphere in a cell or heading may give the sign."""
     axes = []
     for column, reach, plus, negative in (("latitude", 90, "N", "south"), ("longitude", 540, "E", "west")):
         minus, text = negative[0].upper(), table.cells[column]
