@@ -35,6 +35,9 @@ from baguan.tasks.stages import Stage
 
 _ON_DEVICE = (Stage.SUPERRES, Stage.SYNTHESIS, Stage.EVALUATE)
 _SECONDS_TO_CHECKPOINT = 25
+# A job counts on having its process to itself: first weights come from torch's one generator, and the warning
+# filters and the memory budget are the process's too. A user's own worker has several threads by default.
+_ONE_JOB_AT_A_TIME = threading.Lock()
 
 
 class _ShareOfTheMachine(distributed.WorkerPlugin):
@@ -131,6 +134,11 @@ def _require_workers(address: str, gpu: bool) -> None:
 
 
 def _on_worker(config: str, stage: Stage, name: str, board: tuple[str, UUID], stop: str) -> State[Any]:
+    with _ONE_JOB_AT_A_TIME:
+        return _run_job(config, stage, name, board, stop)
+
+
+def _run_job(config: str, stage: Stage, name: str, board: tuple[str, UUID], stop: str) -> State[Any]:
     pipeline, asked, ended = Pipeline(Config.deserialised(config)), threading.Event(), threading.Event()
     job = next(job for job in pipeline.jobs(stage) if job.name == name)
     told = distributed.Event(stop, distributed.get_client())

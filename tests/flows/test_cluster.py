@@ -1,5 +1,6 @@
 """Real Dask clusters on loopback."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import Project, baguan, command, wait_for
 
 from baguan.flows.cluster import slurm_cluster
@@ -72,6 +74,12 @@ def test_every_stage_on_an_existing_scheduler_gives_the_same_scores(
     )
     result = baguan("run", project.config, cluster, env=prefect_api)
     assert result.returncode == 0, result.stderr
+    # The worker has two threads, and its trainings took turns all the same.
+    logs = [project.folder / "work/tensorboard" / job.place for job in project.pipeline().superres]
+    times = sorted(
+        [step.wall_time for step in EventAccumulator(str(log)).Reload().Scalars("loss/training")] for log in logs
+    )
+    assert len(times) > 2 and all(earlier[-1] < later[0] for earlier, later in itertools.pairwise(times))
     assert project.output("scores").read_bytes() == finished_once.output("scores").read_bytes()
 
 
