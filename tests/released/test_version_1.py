@@ -1,0 +1,72 @@
+"""What commit 9ed6312 stored, as `write_release.py` made it there. Every later release must open it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import tiny
+import torch
+import xarray as xr
+
+from baguan.flows.forecast import Options, make_forecast
+from baguan.flows.upkeep import find_damage
+from baguan.tasks.reporter import Reporter
+from baguan.tasks.stages import Stage
+
+START = "2024-01-16T00"
+
+
+@pytest.fixture
+def released(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-1.zip"), tmp_path / "project")
+    return tiny.Project(tmp_path / "project")
+
+
+def assert_forecast_as_released(project, name, pipeline, options=None):
+    make_forecast(pipeline, START, "24h", out := project.folder / "again.nc", Reporter(), options)
+    expected, found = xr.load_dataset(project.folder / "expected" / f"{name}.nc"), xr.load_dataset(out)
+    assert found.attrs["baguan_model"] == expected.attrs["baguan_model"]
+    assert found.time.equals(expected.time)
+    for variable in ("t2m", "sst", "z", "tp6h"):
+        # Another processor rounds differently.
+        np.testing.assert_allclose(
+            found[variable], expected[variable], rtol=1e-6, atol=1e-4 * float(expected[variable].std())
+        )
+
+
+@pytest.mark.parametrize("name", ["model", "boundary", "baguan"])
+def test_an_export_gives_its_forecast(released, name):
+    files = released.folder / ("coarse" if name == "baguan" else "fine")
+    options = Options(model=str(released.folder / "exports" / f"{name}.zip"), source=str(files))
+    assert_forecast_as_released(released, name, None, options)
+
+
+@pytest.mark.parametrize("raw_files", ["kept", "deleted"])
+def test_a_root_is_still_finished_and_gives_its_forecast(released, raw_files):
+    for role in ("coarse", "fine") if raw_files == "deleted" else ():
+        shutil.rmtree(released.folder / role)
+    assert released.run(until=Stage.ROLLOUT) == []
+    assert find_damage(released.pipeline(), Reporter()) == []
+    assert_forecast_as_released(released, "model", released.pipeline())
+
+
+def test_the_promoted_model_gives_its_forecast(released):
+    assert_forecast_as_released(released, "model", released.pipeline("seed=1"), Options(model="promoted"))
+
+
+def test_an_archive_holds_its_files(released):
+    raw = xr.load_dataset(released.folder / "fine" / "test.nc")
+    stored = xr.open_zarr(released.output("fine")).sel(time=raw.time)
+    np.testing.assert_array_equal(stored.t2m, raw.t2m)
+    np.testing.assert_array_equal(stored.z.sel(level=500), raw.z_500)
+
+
+def test_a_checkpoint_resumes(released):
+    change, reporter = "forecaster.rollout.steps=8", tiny.Recorder()
+    assert released.run(change, until=Stage.ROLLOUT, reporter=reporter) == ["rollout"]
+    assert "Resumed at step 4 of 8." in reporter.messages
+    expected = safetensors.torch.load_file(released.folder / "expected" / "resumed.safetensors")
+    found = safetensors.torch.load_file(released.output("forecaster", change))
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
