@@ -60,6 +60,12 @@ class Channel:
     def name(self) -> str:
         return self.variable.name if self.level is None else f"{self.variable.name}_{self.level}"
 
+    @property
+    def plausible(self) -> tuple[float, float]:
+        """The lowest and highest value that real weather gives it, in the variable's units; infinite if unknown."""
+        low, high = self.variable.plausible
+        return -math.inf if low is None else low, math.inf if high is None else high
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
