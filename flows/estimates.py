@@ -125,12 +125,12 @@ class Estimates:
             (network, tiles), settings = self._swin2sr(job), job.settings
             data = self._held("superres", "validation")
             self.costs[job] = network.training(
-                settings.steps, settings.batch, self.runtime.micro_batch, constants, data
+                settings.steps, settings.batch, self.runtime.micro_tiles, constants, data
             )
             flops_a_state += network.flops * tiles
             models += 4 * network.parameters + constants
             if job.trunk:
-                sizes = (job.trunk.settings.steps, settings.batch, self.runtime.micro_batch)
+                sizes = (job.trunk.settings.steps, settings.batch, self.runtime.micro_tiles)
                 self.costs[job.trunk] = network.training(*sizes, constants, data)
         for part in pipeline.synthesis.jobs if pipeline.synthesis else ():
             times = len(part.times)

@@ -1,8 +1,9 @@
 """The bare BaguanHR network: normalised fields in, normalised changes out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from baguan.models.patches import PatchNetwork, PatchShape
@@ -16,23 +17,25 @@ class BaguanHRShape(PatchShape):
 
 
 class BaguanHR(PatchNetwork):
+    shape: BaguanHRShape
+
     def __init__(self, shape: BaguanHRShape) -> None:
         super().__init__(shape)
         self.blocks = nn.ModuleList(
-            SwinBlock(
-                shape.width,
-                shape.heads,
-                shape.window,
-                shifted=index % 2 == 1,
-                periodic=shape.periodic,
-                drop_path=shape.drop_path * index / max(1, shape.depth - 1),
-            )
+            SwinBlock(shape.width, shape.heads, shape.window, shifted=index % 2 == 1, periodic=shape.periodic)
             for index in range(shape.depth)
         )
         self.add_head(shape.width)
 
     def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
         tokens = self.tokenise(pieces, day, hour)
-        for index, block in enumerate(self.blocks):
-            tokens = block(tokens, None if chance is None else chance[:, index])
+        for block, gains in zip(self.blocks, self._gains(chance), strict=True):
+            tokens = block(tokens, gains)
         return tokens
+
+    def _gains(self, chance: Tensor | None) -> Sequence[Tensor | None]:
+        """For each block (batch, 2): zero for a dropped branch. A rate inside a block would need its own graph."""
+        if chance is None or not self.shape.drop_path:
+            return [None] * len(self.blocks)
+        rates = torch.linspace(0, self.shape.drop_path, len(self.blocks), device=chance.device)[:, None, None]
+        return ((chance.transpose(0, 1).contiguous() >= rates) / (1 - rates)).unbind()

@@ -9,7 +9,15 @@ from baguan.models.interpolation import bicubic_matrix
 from baguan.models.swin2sr import Swin2SR
 from baguan.models.tiling import HALO, Axis
 
-_TOKENS_AT_ONCE = 8192
+# A CPU is fastest on what fits in its cache, and a GPU needs far more to be kept busy.
+_CPU_TOKENS_AT_ONCE, _GPU_TOKENS_AT_ONCE = 2**13, 2**17
+
+
+def _windows(fields: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
+    """(batch, channels, rows, cols) at each tile's `rows` and `cols`, to (batch, tiles, channels, rows, cols)."""
+    if not fields.is_cpu:
+        return fields[:, :, rows[:, :, None], cols[:, None]].transpose(1, 2)
+    return torch.stack([_window(fields, *area) for area in zip(rows, cols, strict=True)], dim=1)
 
 
 def _window(fields: Tensor, rows: Tensor, cols: Tensor) -> Tensor:
@@ -53,7 +61,7 @@ class Downscaler(nn.Module):
     def forward(self, windows: Tensor, starts: Tensor, hour: Tensor, head: Tensor | None = None) -> Tensor:
         """Coarse `windows` (tiles, channels, rows, cols) without NaN, of the tiles whose first tokens are
         `starts` (tiles, 2), to (tiles, 1, fine rows, fine cols). For a trunk, `head` is each tile's channel."""
-        points = self.points(starts)[0].to(windows.device)
+        points = self.points(starts)[0]
         place = torch.cat(
             [part.flatten(1).index_select(1, points.flatten()) for part in (self.statics, self.learned)]
         )
@@ -66,8 +74,10 @@ class Downscaler(nn.Module):
 
     def interpolate(self, windows: Tensor, head: Tensor | None = None) -> Tensor:
         """The bicubic part of `forward`."""
-        channel = torch.full((len(windows),), self.target, device=windows.device) if head is None else head
-        mean, fields = self.mean[channel, None], windows[torch.arange(len(windows)), channel, None]
+        if head is None:
+            mean, fields = self.mean[self.target], windows[:, self.target, None]
+        else:
+            mean, fields = self.mean[head, None], windows.take_along_dim(head[:, None, None, None], dim=1)
         return self.row_cubic @ (fields - mean) @ self.col_cubic.T + mean
 
     def start_from(self, trunk: dict[str, Tensor]) -> None:
@@ -94,20 +104,20 @@ class Downscaler(nn.Module):
         and masked. Overlapping tiles are blended."""
         device = coarse.device
         corners = itertools.product(self.rows.covering_starts(overlap), self.cols.covering_starts(overlap))
-        taper = self.rows.taper()[:, None] * self.cols.taper()
+        taper = (self.rows.taper()[:, None] * self.cols.taper()).to(device)
         total = torch.zeros(len(coarse), self.valid.numel(), device=device)
         weight = torch.zeros(self.valid.numel(), device=device)
         mean = self.mean[self.target, 0, 0]
-        tiles_at_once = max(1, _TOKENS_AT_ONCE // (self.rows.tile * self.cols.tile))
-        for starts in torch.tensor(list(corners)).split(tiles_at_once):
+        tokens_at_once = _CPU_TOKENS_AT_ONCE if coarse.is_cpu else _GPU_TOKENS_AT_ONCE
+        tiles_at_once = max(1, tokens_at_once // (self.rows.tile * self.cols.tile))
+        for starts in torch.tensor(list(corners), device=device).split(tiles_at_once):
             rows, cols = self.rows.coarse_indices(starts[:, 0]), self.cols.coarse_indices(starts[:, 1])
             points, real = self.points(starts)
-            points, blend = points.flatten().to(device), (taper * real).flatten().to(device)
+            points, blend = points.flatten(), (taper * real).flatten()
             weight.index_add_(0, points, blend)
             for fields in torch.arange(len(coarse)).split(max(1, tiles_at_once // len(starts))):
                 first, stop = int(fields[0]), int(fields[-1]) + 1
-                areas = zip(rows, cols, strict=True)
-                windows = torch.stack([_window(coarse[first:stop], *area) for area in areas], dim=1).flatten(0, 1)
+                windows = _windows(coarse[first:stop], rows, cols).flatten(0, 1)
                 hours = hour[first:stop].repeat_interleave(len(starts))
                 tiles = self(windows, starts.repeat(len(fields), 1), hours).reshape(len(fields), -1)
                 total[first:stop].index_add_(1, points, (tiles - mean) * blend)

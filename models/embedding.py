@@ -52,8 +52,12 @@ class HierarchicalEmbedding(nn.Module):
         width: int,
     ) -> None:
         super().__init__()
-        self.groups = [list(group) for group in groups]
-        channels = 1 + max(map(max, self.groups))
+        # A slice needs no copy, and no index that a GPU would have to wait for.
+        self.groups = [
+            slice(group[0], group[-1] + 1) if list(group) == list(range(group[0], group[-1] + 1)) else list(group)
+            for group in groups
+        ]
+        channels = 1 + max(map(max, groups))
         if {channel for group in groups for channel in group} != set(range(channels)):
             raise ValueError("Every input channel must belong to a group.")
         self.patch_weight = nn.Parameter(torch.randn(channels, patch_points, token_width) / patch_points**0.5)

@@ -24,7 +24,9 @@ class Insolation:
 
     def __call__(self, day: Tensor, hour: Tensor, lead_hours: int) -> Tensor:
         """(batch, 1, rows, cols): the mean at the top of the atmosphere during the lead, scaled to about ±1."""
-        north, east = (torch.tensor(axis, device=day.device) for axis in (self.latitudes, self.longitudes))
+        north, east = (
+            torch.tensor(axis).to(day.device, non_blocking=True) for axis in (self.latitudes, self.longitudes)
+        )
         day, hour = day[:, None, None, None], hour[:, None, None, None]
         moments = (hour + lead_hours * (sample + 0.5) / _SUN_SAMPLES for sample in range(_SUN_SAMPLES))
         suns = (cos_zenith(day, moment, north[:, None], east).clamp(min=0) for moment in moments)

@@ -18,6 +18,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     result = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    if result.is_cuda and torch.cuda.is_bf16_supported(False):
+        result = result.bfloat16()  # The iteration corrects its own rounding, and runs ten times as fast.
     for _ in range(_ITERATIONS):
         gram = result @ result.mT
         result = torch.baddbmm(

@@ -85,7 +85,11 @@ class PatchNetwork(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
-        """To the tokens that `decode` reads. `chance`: (batch, depth, 2), see `SwinBlock`."""
+        """To the tokens that `decode` reads.
+
+        `chance`: (batch, depth, 2) uniform numbers that decide which branches are dropped in training. They come
+        from the caller so that a sample's fate does not depend on how the batch is split.
+        """
         raise NotImplementedError
 
     def tokenise(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor) -> Tensor:

@@ -1,34 +1,56 @@
 """Making a network's blocks faster or leaner, without changing its parameters or their names."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+# All blocks of a kind share one function, with a graph for each shape, shift, and with or without gradients.
+_MOST_GRAPHS = 64
+
+
+@dataclass(frozen=True)
+class Speed:
+    """With `recompute`, a block keeps only its input for the backward pass."""
+
+    bfloat16: bool = False
+    recompute: bool = False
+    compiled: bool = False
+
+
+@cache
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.compile`, with settings that hold only during its calls."""
+    # DDP would cut the graphs to overlap its exchange with them, which the gaps between blocks allow anyway.
+    settings = torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=_MOST_GRAPHS)
+    return settings(torch.compile(function, dynamic=False))
+
 
 class Block(nn.Module):
-    """The unit that is compiled, recomputed, run in bfloat16 and sharded."""
+    """The unit that is compiled, recomputed, run in bfloat16 and sharded. A subclass defines `compute`."""
+
+    speed = Speed()
+    compute: Callable[..., Tensor]
+
+    def forward(self, tokens: Tensor, *rest: Tensor | None) -> Tensor:
+        if self.speed.recompute and torch.is_grad_enabled():
+            return checkpoint(self._run, tokens, *rest, use_reentrant=False, preserve_rng_state=False)
+        return self._run(tokens, *rest)
+
+    def _run(self, tokens: Tensor, *rest: Tensor | None) -> Tensor:
+        compute = type(self).compute
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=self.speed.bfloat16):
+            if self.speed.compiled:  # A graph is also bound to its input's strides.
+                return compiled(compute)(self, tokens.contiguous(), *rest)
+            return compute(self, tokens, *rest)
 
 
-def accelerate(network: nn.Module, *, bfloat16: bool, recompute: bool, compiled: bool) -> None:
+def accelerate(network: nn.Module, speed: Speed) -> None:
     """Only the blocks run in bfloat16. Its eight bits would blur the inputs and the increments, and the stream
-    between blocks stays in float32. With `recompute`, a block keeps only its input for the backward pass."""
-    if bfloat16 or recompute or compiled:
-        for block in network.modules():
-            if isinstance(block, Block):
-                plain = type(block).forward.__get__(block)
-                block.forward = _wrapped(torch.compile(plain) if compiled else plain, bfloat16, recompute)
-
-
-def _wrapped(forward: Callable[..., Tensor], bfloat16: bool, recompute: bool) -> Callable[..., Tensor]:
-    def cast(tokens: Tensor, *rest: Tensor | None) -> Tensor:
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=bfloat16):
-            return forward(tokens, *rest)
-
-    def run(tokens: Tensor, *rest: Tensor | None) -> Tensor:
-        if recompute and torch.is_grad_enabled():
-            return checkpoint(cast, tokens, *rest, use_reentrant=False, preserve_rng_state=False)
-        return cast(tokens, *rest)
-
-    return run
+    between blocks stays in float32."""
+    for block in network.modules():
+        if isinstance(block, Block):
+            block.speed = speed

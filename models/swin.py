@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -51,31 +50,26 @@ class Windows:
         tokens = tokens[:, : self.grid[0], : self.grid[1]]
         return tokens.roll((-self.shift[0], -self.shift[1]), dims=(1, 2)) if any(self.shift) else tokens
 
+    def neighbours(self, device: torch.device) -> Tensor | None:
+        """Which tokens of a window may see each other: (windows, 1, tokens, tokens), or None if all may.
 
-@lru_cache(maxsize=16)
-def _neighbours(windows: Windows, device: torch.device) -> Tensor | None:
-    """Which tokens of a window may see each other: (windows, 1, tokens, tokens), or None if all may.
-
-    The shift brings opposite edges into one window. They are neighbours only across a periodic longitude.
-    """
-    region = torch.ones(1, *windows.grid, 1)
-    region[:, windows.grid[0] - windows.shift[0] :] += 1
-    if not windows.periodic:
-        region[:, :, windows.grid[1] - windows.shift[1] :] += 2
-    labels = windows.split(region)[0]  # Padding gets the label zero.
-    allowed = labels == labels.transpose(1, 2)
-    return None if allowed.all() else allowed[:, None].to(device)
+        The shift brings opposite edges into one window. They are neighbours only across a periodic longitude.
+        """
+        seams = self.shift[0], 0 if self.periodic else self.shift[1]
+        if not any(seams) and all(n % size == 0 for n, size in zip(self.grid, self.size, strict=True)):
+            return None
+        south, east = (torch.arange(n, device=device) >= n - seam for n, seam in zip(self.grid, seams, strict=True))
+        labels = self.split((1 + south[:, None] + 2 * east)[None, :, :, None])[0]  # Padding gets the label zero.
+        return (labels == labels.transpose(1, 2))[:, None]
 
 
-@lru_cache(maxsize=16)
 def _relative_offsets(size: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
     """Every log-spaced offset within a window (offsets, 2), and each token pair's index into them."""
     rows, cols = size
-    offsets = torch.cartesian_prod(torch.arange(1 - rows, rows), torch.arange(1 - cols, cols)).float()
-    points = torch.cartesian_prod(torch.arange(rows), torch.arange(cols))
-    apart = points[:, None] - points[None]
-    index = (apart[..., 0] + rows - 1) * (2 * cols - 1) + apart[..., 1] + cols - 1
-    return (offsets.sign() * offsets.abs().log1p()).to(device), index.to(device)
+    offsets = torch.cartesian_prod(*(torch.arange(1.0 - n, n, device=device) for n in size))
+    token = torch.arange(rows * cols, device=device)
+    place = token // cols * (2 * cols - 1) + token % cols
+    return offsets.sign() * offsets.abs().log1p(), place[:, None] - place + len(offsets) // 2
 
 
 class WindowAttention(nn.Module):
@@ -104,7 +98,7 @@ class WindowAttention(nn.Module):
             windows.split(part.to(value.dtype).flatten(-2)).flatten(0, 1).unflatten(-1, by_head).transpose(1, 2)
             for part in (query, key, value)
         )
-        mask = _neighbours(windows, tokens.device)
+        mask = windows.neighbours(tokens.device)
         if self.position_bias is not None:
             offsets, index = _relative_offsets(windows.size, tokens.device)
             bias = F.embedding(index, 16 * self.position_bias(offsets).sigmoid()).permute(2, 0, 1)[None]
@@ -135,11 +129,10 @@ class SwinBlock(Block):
         shifted: bool,
         periodic: bool = False,
         mlp_ratio: int = 4,
-        drop_path: float = 0.0,
         relative_bias: bool = False,
     ) -> None:
         super().__init__()
-        self.window, self.shifted, self.periodic, self.drop_path = window, shifted, periodic, drop_path
+        self.window, self.shifted, self.periodic = window, shifted, periodic
         self.attention = WindowAttention(width, heads, relative_bias)
         self.attention_norm = nn.LayerNorm(width)
         self.mlp = nn.Sequential(Linear(width, mlp_ratio * width), nn.GELU(), Linear(mlp_ratio * width, width))
@@ -147,17 +140,12 @@ class SwinBlock(Block):
         nn.init.zeros_(self.attention_norm.weight)
         nn.init.zeros_(self.mlp_norm.weight)
 
-    def forward(self, tokens: Tensor, chance: Tensor | None = None) -> Tensor:
-        """`tokens`: (batch, rows, cols, width).
-
-        `chance`: (batch, 2) uniform numbers that decide which branches are dropped in training. They come
-        from the caller so that a sample's fate does not depend on how the batch is split.
-        """
+    def compute(self, tokens: Tensor, gains: Tensor | None = None) -> Tensor:
+        """`tokens`: (batch, rows, cols, width). `gains`: (batch, 2), drop-path's factors for the two branches."""
         windows = Windows.fit((tokens.shape[1], tokens.shape[2]), self.window, self.shifted, self.periodic)
-        tokens = tokens + self._dropped(self.attention_norm(self.attention(tokens, windows)), chance, 0)
-        return tokens + self._dropped(self.mlp_norm(self.mlp(tokens)), chance, 1)
+        tokens = tokens + _scaled(self.attention_norm(self.attention(tokens, windows)), gains, 0)
+        return tokens + _scaled(self.mlp_norm(self.mlp(tokens)), gains, 1)
 
-    def _dropped(self, branch: Tensor, chance: Tensor | None, which: int) -> Tensor:
-        if chance is None or not self.drop_path:
-            return branch
-        return branch * ((chance[:, which, None, None, None] >= self.drop_path) / (1 - self.drop_path))
+
+def _scaled(branch: Tensor, gains: Tensor | None, which: int) -> Tensor:
+    return branch if gains is None else branch * gains[:, which, None, None, None]

@@ -36,14 +36,16 @@ class Axis:
 
     def fine_indices(self, starts: Tensor) -> tuple[Tensor, Tensor]:
         """For tiles at token `starts`: (tiles, points) indices, and which of them are really on the grid."""
-        index = starts[:, None] * self.fine_stride + torch.arange(self.tile * self.fine_stride)
+        index = starts[:, None] * self.fine_stride + torch.arange(
+            self.tile * self.fine_stride, device=starts.device
+        )
         if self.fine_periodic:
             index = index % self.fine
         return index.clamp(max=self.fine - 1), index < self.fine
 
     def coarse_indices(self, starts: Tensor) -> Tensor:
         first = starts[:, None] * self.coarse_stride + round(self.offset) - HALO
-        index = first + torch.arange(self.tile * self.coarse_stride + 2 * HALO)
+        index = first + torch.arange(self.tile * self.coarse_stride + 2 * HALO, device=starts.device)
         return index % self.coarse if self.coarse_periodic else index.clamp(0, self.coarse - 1)
 
     def positions_in_window(self) -> Tensor:

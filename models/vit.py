@@ -46,7 +46,7 @@ class VitBlock(Block):
         self.modulation = nn.Parameter(torch.zeros(_LEAD_WIDTH, 6 * width))
         nn.init.zeros_(self.contract.weight)
 
-    def forward(self, tokens: Tensor, lead: Tensor, memory: Tensor | None = None) -> Tensor:
+    def compute(self, tokens: Tensor, lead: Tensor, memory: Tensor | None = None) -> Tensor:
         """`tokens` and `memory`: (batch, any number, width); `lead` as `LeadEmbedding` gives it."""
         if self.cross is not None:
             tokens = tokens + self.cross(F.layer_norm(tokens, tokens.shape[-1:]), memory)

@@ -18,7 +18,7 @@ _BLOCK_BYTES, _THREADED_BYTES = 64e6, 500e3
 
 @dataclass
 class Series:
-    """`repair`, if given, fills the missing points of whole fields (..., rows, cols) as they are read."""
+    """`repair`, if given, fills the missing points of whole fields (..., rows, cols) in place, as they are read."""
 
     archive: Archive
     channels: Sequence[Channel]
@@ -53,14 +53,16 @@ class Series:
         """Keep everything in memory from now on."""
         self._held = self.read(self.times)
 
-    def read(self, times: Times, channels: slice = slice(None)) -> np.ndarray:
-        """(time, channel, rows, cols)."""
+    def read(self, times: Times, channels: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
+        """(time, channel, rows, cols), in `out` if that is given."""
         if not self.has(times).all():
             raise KeyError("A time outside the series was asked for.")
-        if self._held is not None:
-            return self._held[:, channels][np.searchsorted(self.times, times)]
         wanted = self.channels[channels]
-        states = np.empty((len(times), len(wanted), *self.archive.grid.shape), np.float32)
+        states = np.empty((len(times), len(wanted), *self.archive.grid.shape), np.float32) if out is None else out
+        if self._held is not None:
+            for state, index in zip(states, np.searchsorted(self.times, times), strict=True):
+                state[:] = self._held[index, channels]
+            return states
         if self.ssd is None or len(wanted) < len(self.channels):
             self._from_archive(wanted, times, states)
         else:

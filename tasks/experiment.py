@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from baguan.models.speed import accelerate
+from baguan.models.speed import Speed, accelerate
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
@@ -56,6 +56,5 @@ def on_device(model: Model, runtime: Runtime, device: torch.device | None = None
     device = device or choose_device(runtime)
     gpu = device.type == "cuda"
     bfloat16 = gpu and torch.cuda.is_bf16_supported(False) if runtime.bfloat16 == "auto" else runtime.bfloat16
-    compiled = gpu if runtime.compile == "auto" else runtime.compile
-    accelerate(model, bfloat16=bfloat16, recompute=runtime.recompute, compiled=compiled)
+    accelerate(model, Speed(bfloat16, runtime.recompute, gpu if runtime.compile == "auto" else runtime.compile))
     return model.to(device)

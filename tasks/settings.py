@@ -30,8 +30,9 @@ class Runtime(Settings):
 
     device: Literal["auto", "cpu", "cuda"] = Field(description="`auto` takes a GPU if there is one.")
     micro_batch: PositiveInt | None = Field(
-        description="Samples on the device at once; gradients accumulate up to `batch`. Empty: no limit."
+        description="The forecaster's samples on the device at once; gradients accumulate. Empty: no limit."
     )
+    micro_tiles: PositiveInt | None = Field(None, description="The same for the tiles of super-resolution.")
     memory_gb: NonNegativeFloat = Field(description="Host memory that a task may fill with its data.")
     check_disk: bool = Field(True, description="Refuse to start a run that will clearly not fit on the disk.")
     checkpoint_seconds: NonNegativeFloat = Field(description="Time between checkpoints.")
@@ -53,4 +54,4 @@ class Runtime(Settings):
         "auto", description="For the transformer blocks; `auto`: on GPUs that have it."
     )
     compile: bool | Literal["auto"] = Field("auto", description="`torch.compile` for the blocks; `auto`: on GPUs.")
-    recompute: bool = Field(False, description="Activation checkpointing: far less memory, a third more work.")
+    recompute: bool = Field(False, description="The forecaster keeps far less memory, for a third more work.")

@@ -15,7 +15,8 @@ Given = Callable[[np.ndarray], Tensor]
 
 def calendar(times: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
     """The day of the year and the hour of each time."""
-    return torch.from_numpy(day_of_year(times)).to(device), torch.from_numpy(times % 24).to(device)
+    day, hour = torch.from_numpy(np.stack([day_of_year(times), times % 24])).to(device, non_blocking=True)
+    return day, hour
 
 
 @torch.no_grad()

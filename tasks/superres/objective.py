@@ -12,7 +12,9 @@ from baguan.models.downscaler import Downscaler
 from baguan.models.losses import weighted_mae
 from baguan.models.swin2sr import departures_of
 from baguan.storage.series import Series
+from baguan.tasks.settings import Runtime
 from baguan.tasks.training.objective import Draw, Objective
+from baguan.tasks.training.prefetch import host_tensor
 
 Pair = tuple[Series, Series]
 _CALIBRATION_TILES = 128
@@ -40,8 +42,11 @@ class Tiles(Objective):
         self.mean_weights = torch.stack(
             [(mask.sum(dim=1) * self.latitude).sum() / mask.numel() for mask in self.valid]
         )
-        if not all(series.held for series in training):
-            self.sample_bytes = 4 * len(training[0].channels) * len(model.row_cubic.T) * len(model.col_cubic.T)
+        self.in_memory = all(series.held for series in training)
+        self.sample_bytes = 4 * len(training[0].channels) * len(model.row_cubic.T) * len(model.col_cubic.T)
+
+    def micro_batch(self, runtime: Runtime) -> int | None:
+        return runtime.micro_tiles
 
     def _read(self, pair: Pair, draws: np.ndarray, every_channel: bool = False) -> Batch:
         """`draws`: (tiles, 4) uniform numbers, for the time, the row, the column and the channel."""
@@ -53,8 +58,13 @@ class Tiles(Objective):
         starts = torch.tensor([(rows.random_start(row), cols.random_start(col)) for row, col in draws[:, 1:3]])
 
         def cut(series: Series, down: Tensor, across: Tensor, channels: Sequence[slice]) -> Tensor:
-            places = zip(times.tolist(), down.numpy(), across.numpy(), channels, strict=True)
-            return torch.from_numpy(np.stack([series.read_window(*place) for place in places]))
+            shape = (len(times), len(series.channels[channels[0]]), down.shape[1], across.shape[1])
+            tiles = host_tensor(shape, self.device)
+            for tile, *place in zip(
+                tiles.numpy(), times.tolist(), down.numpy(), across.numpy(), channels, strict=True
+            ):
+                tile[:] = series.read_window(*place)
+            return tiles
 
         every = [slice(None)] * len(draws)
         windows = cut(coarse, rows.coarse_indices(starts[:, 0]), cols.coarse_indices(starts[:, 1]), every)
@@ -62,8 +72,11 @@ class Tiles(Objective):
         targets = cut(fine, rows.fine_indices(starts[:, 0])[0], cols.fine_indices(starts[:, 1])[0], own)
         return Batch(windows, starts, torch.from_numpy(times % 24), torch.from_numpy(heads), targets)
 
+    def _uploaded(self, batch: Batch) -> Batch:
+        return Batch(*(part.to(self.device) for part in batch))
+
     def _weights(self, starts: Tensor, heads: Tensor) -> Tensor:
-        points, real = (part.to(self.device) for part in self.model.points(starts))
+        points, real = self.model.points(starts)
         counted = self.valid.flatten(1)[heads[:, None, None], points] & real
         return (self.latitude[points // self.model.cols.fine] * counted)[:, None]
 
@@ -75,8 +88,8 @@ class Tiles(Objective):
         model, roughness, heads = self.model, [], torch.arange(len(self.valid), device=self.device)
         error, weight = torch.zeros(2, len(heads), device=self.device)
         for draw in np.random.default_rng(0).random((_CALIBRATION_TILES, 1, 4)):
-            batch = self._read(self.training, draw, every_channel=True)
-            windows, targets = batch.windows.to(self.device), batch.targets.to(self.device).transpose(0, 1)
+            batch = self._uploaded(self._read(self.training, draw, every_channel=True))
+            windows, targets = batch.windows, batch.targets.transpose(0, 1)
             departures = departures_of((windows - model.mean) / model.std)
             roughness.append(departures.square().mean(dim=(0, 2, 3)))
             bicubic = model.interpolate(windows.expand(len(heads), -1, -1, -1), self._head(heads))
@@ -93,17 +106,16 @@ class Tiles(Objective):
 
     def losses(self, batch: Batch, runner: nn.Module | None) -> Tensor:
         """Without a runner, those of bicubic interpolation."""
-        windows, hours, heads, targets = (part.to(self.device) for part in batch[:1] + batch[2:])
-        weights, head = self._weights(batch.starts, heads), self._head(heads)
-        fields = runner(windows, batch.starts, hours, head) if runner else self.model.interpolate(windows, head)
+        windows, starts, hours, heads, targets = batch
+        weights, head = self._weights(starts, heads), self._head(heads)
+        fields = runner(windows, starts, hours, head) if runner else self.model.interpolate(windows, head)
         errors = weighted_mae(fields, targets, weights) / self.model.scale_of(head).flatten()
         # A tile counts by its area, so one at the pole or mostly over missing sea counts little.
         return errors * weights.mean(dim=(1, 2, 3)) / self.mean_weights[heads]
 
     def _validation_batch(self, indices: Sequence[int]) -> Batch:
-        return self._read(
-            self.validation, np.stack([np.random.default_rng([1, index]).random(4) for index in indices])
-        )
+        draws = np.stack([np.random.default_rng([1, index]).random(4) for index in indices])
+        return self._uploaded(self._read(self.validation, draws))
 
     def validation_losses(self, indices: Sequence[int]) -> Tensor:
         return self.losses(self._validation_batch(indices), self.model)

@@ -76,7 +76,7 @@ class _TileJob(TrainingJob):
         model.mean, model.std, _ = map(torch.from_numpy, self.statistics.normalisation)
         # Every model shares the one copy that is on the device.
         model.statics = self.statistics.statics_on_device
-        return on_device(model, experiment.runtime)
+        return on_device(model, experiment.runtime.model_copy(update={"recompute": False}))
 
     def _objective(self, model: Downscaler, valid: np.ndarray) -> Tiles:
         training, validation = self._pairs()
@@ -140,7 +140,7 @@ class SuperresJob(_TileJob):
             "swin2sr",
             target=self.channel.name,
             coarse_grid=self._coarse_grid().to_json(),
-            validation_mae=objective.validation_errors(self.experiment.runtime.micro_batch or self.settings.batch),
+            validation_mae=objective.validation_errors(self.experiment.runtime.micro_tiles or self.settings.batch),
         )
 
     def validation_mae(self) -> dict[str, float]:

@@ -17,6 +17,7 @@ from baguan.tasks.forecast.outer import OuterModel
 from baguan.tasks.forecast.rollout import Given, calendar
 from baguan.tasks.training.objective import Draw
 from baguan.tasks.training.objectives import SingleStep, multiples
+from baguan.tasks.training.prefetch import on_each_tensor
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
 
 _SURFACE_HPA = 1000
@@ -33,11 +34,18 @@ def pressure_weights(channels: Sequence[Channel]) -> Tensor:
 class Frames(NamedTuple):
     """`places` (samples, seen) are the patches of `second` that are not masked."""
 
-    first: np.ndarray
-    second: np.ndarray
+    first: Tensor
+    second: Tensor
     times: np.ndarray
-    hours: np.ndarray
-    places: np.ndarray
+    hours: Tensor
+    places: Tensor
+
+
+class Unrolled(NamedTuple):
+    """`states` are the analyses at the start `times` and after each step."""
+
+    times: np.ndarray
+    states: list[Tensor]
 
 
 class Masked(SingleStep):
@@ -63,19 +71,19 @@ class Masked(SingleStep):
         self.validation_size = len(self.validation_starts)
 
     def _frames(
-        self, read: Callable[[np.ndarray], np.ndarray], times: np.ndarray, randoms: list[np.random.Generator]
+        self, read: Callable[[np.ndarray], Tensor], times: np.ndarray, randoms: list[np.random.Generator]
     ) -> Callable[[], Frames]:
         hours = np.array([random.choice(self.leads) for random in randoms])
         places = np.stack([random.permutation(self.tokens)[: self.seen] for random in randoms])
-        return lambda: Frames(read(times), read(times + hours), times, hours, places)
+        return lambda: Frames(read(times), read(times + hours), times, *map(torch.from_numpy, (hours, places)))
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Any]]:
         for draw in draws:
             indices, times = np.array(self._starts(draw)).T
-            yield self._frames(partial(self.samples.read, indices), times, draw.randoms)
+            yield self._frames(partial(self.samples.read, indices, device=self.device), times, draw.randoms)
 
     def losses(self, batch: Any, runner: nn.Module) -> Tensor:
-        first, second, _, hours, places = map(self._tensor, batch)
+        first, second, _, hours, places = batch
         made = runner(first, second, *calendar(batch.times, self.device), hours, places)
         counted = self.model.valid & ~self.model.network.points_of(places)
         errors = weighted_mse(made, second, counted * self.latitude[:, None], self.model.scale)
@@ -83,7 +91,8 @@ class Masked(SingleStep):
 
     def validation_losses(self, indices: Sequence[int]) -> Tensor:
         times, randoms = self.validation_starts[list(indices)], [np.random.default_rng(index) for index in indices]
-        return self.losses(self._frames(self.validation.read, times, randoms)(), self.model)
+        frames = self._frames(self._validation_states, times, randoms)()
+        return self.losses(on_each_tensor(lambda tensor: tensor.to(self.device), frames), self.model)
 
 
 class Iterated(SingleStep):
@@ -108,18 +117,18 @@ class Iterated(SingleStep):
         return self.fewest + (self.most - self.fewest + 1) * step // self.steps
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Any]]:
-        def read(indices: np.ndarray, times: np.ndarray, count: int) -> tuple[np.ndarray, list[np.ndarray]]:
-            return times, [self.samples.read(indices, times + hours) for hours in (0, *multiples(self.lead, count))]
+        def read(indices: np.ndarray, times: np.ndarray, count: int) -> Unrolled:
+            leads = (0, *multiples(self.lead, count))
+            return Unrolled(times, [self.samples.read(indices, times + hours, self.device) for hours in leads])
 
         for draw in draws:
             indices, times = np.array(self._starts(draw)).T
             yield partial(read, indices, times, self.iterations(draw.step))
 
     def losses_in_parts(self, batch: Any, runner: nn.Module) -> Iterator[Tensor]:
-        times, (initial, *targets) = batch
-        state = self._tensor(initial)
+        times, (state, *targets) = batch
         for step, target in enumerate(targets):
-            rim = self._tensor(target) if self.model.boundary_width else None
+            rim = target if self.model.boundary_width else None
             prediction = runner(state, *calendar(times + step * self.lead, self.device), None, rim)
             state = self.model.constrain(prediction.detach())
             yield self._error(prediction, target) / len(targets)
@@ -140,5 +149,5 @@ class Regional(SingleStep):
         super().__init__(model, samples, validation, most_validated, _REGIONAL_VALIDATION_STEPS)
         self.outer, self.coarse = outer, coarse
 
-    def _given(self, starts: np.ndarray, analyses: Callable[[np.ndarray], np.ndarray]) -> Given:
+    def _given(self, starts: np.ndarray, analyses: Given) -> Given:
         return self.outer.tokens_for(self.model, self.validation.archive.grid, self.coarse.read(starts))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from baguan.storage.checkpoints import Tensors
 from baguan.tasks.reporter import Reporter
+from baguan.tasks.settings import Runtime
 
 
 class Draw(NamedTuple):
@@ -22,10 +23,15 @@ class Draw(NamedTuple):
 class Objective(ABC):
     model: nn.Module
     validation_size: int
-    # What a prefetched sample takes; zero if the data is in memory, so that there is nothing to wait for.
-    sample_bytes: int = 0
+    # What a prefetched sample takes, and whether it comes from memory, so that there is little to wait for.
+    sample_bytes: int = 1
+    in_memory: bool = True
     # Whether a batch may stand in for one that is late.
     reuses: bool = False
+
+    def micro_batch(self, runtime: Runtime) -> int | None:
+        """The most samples on the device at once."""
+        return runtime.micro_batch
 
     def slot_order(self, batch: int) -> Sequence[int]:
         """Ranks take consecutive runs of it."""
@@ -33,7 +39,10 @@ class Objective(ABC):
 
     @abstractmethod
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Any]]:
-        """For each draw, a function that reads its batch. These run ahead of the training, on other threads."""
+        """For each draw, a function that reads its batch. These run ahead of the training, on other threads.
+
+        A batch is a named tuple. Its tensors are on the model's device by the time that `losses` gets it.
+        """
 
     @abstractmethod
     def losses(self, batch: Any, runner: nn.Module) -> Tensor:

@@ -23,6 +23,7 @@ from baguan.tasks.training.settings import RolloutSettings
 
 # A slot, and a place in its buffer.
 Place = tuple[int, int]
+_GPU_SHARE_FOR_BUFFERS = 0.125
 
 
 def multiples(lead_hours: int, steps: int) -> list[int]:
@@ -46,9 +47,9 @@ class Batch(NamedTuple):
 
     trajectories: list[Trajectory]
     places: list[Place]
-    chance: np.ndarray
-    analyses: np.ndarray
-    targets: np.ndarray
+    chance: Tensor
+    analyses: Tensor
+    targets: Tensor
 
 
 class SingleStep(Objective):
@@ -70,7 +71,7 @@ class SingleStep(Objective):
             raise BaguanError(f"`periods.validation` has no two times {self.lead} hours apart. Make it longer.")
         self.validation_starts, self.validation_steps = spread(starts, most_validated), horizon
         self.validation_size = len(self.validation_starts)
-        self.sample_bytes = 0 if samples.in_memory else 2 * validation.state_bytes
+        self.sample_bytes, self.in_memory = 2 * validation.state_bytes, samples.in_memory
 
     def slot_order(self, batch: int) -> Sequence[int]:
         return self.samples.slot_order(batch)
@@ -81,13 +82,16 @@ class SingleStep(Objective):
     def _tensor(self, states: np.ndarray) -> Tensor:
         return torch.from_numpy(states).to(self.device)
 
-    def _error(self, prediction: Tensor, target: np.ndarray) -> Tensor:
+    def _error(self, prediction: Tensor, target: Tensor) -> Tensor:
         scale = self.model.scale if self.weights is None else self.model.scale / self.weights
-        return state_mae(prediction, self._tensor(target), self.latitude, self.counted, scale)
+        return state_mae(prediction, target, self.latitude, self.counted, scale)
 
-    def _given(self, starts: np.ndarray, analyses: Callable[[np.ndarray], np.ndarray]) -> Given | None:
+    def _validation_states(self, times: np.ndarray) -> Tensor:
+        return self._tensor(self.validation.read(times))
+
+    def _given(self, starts: np.ndarray, analyses: Given) -> Given | None:
         """What the model takes from outside in forecasts from these starts."""
-        return (lambda times: self._tensor(analyses(times))) if self.model.boundary_width else None
+        return analyses if self.model.boundary_width else None
 
     def _reader(self, trajectories: list[Trajectory], places: list[Place], draw: Draw) -> Callable[[], Batch]:
         chance = np.stack(
@@ -97,13 +101,14 @@ class SingleStep(Objective):
 
     def _read(self, trajectories: list[Trajectory], places: list[Place], chance: np.ndarray) -> Batch:
         indices, times, steps = np.array([(one.series, one.time(self.lead), one.steps) for one in trajectories]).T
-        analyses = self.samples.read(indices[steps == 0], times[steps == 0])
-        return Batch(trajectories, places, chance, analyses, self.samples.read(indices, times + self.lead))
+        analyses = self.samples.read(indices[steps == 0], times[steps == 0], self.device)
+        targets = self.samples.read(indices, times + self.lead, self.device)
+        return Batch(trajectories, places, torch.from_numpy(chance), analyses, targets)
 
     def _predict(self, runner: nn.Module, states: Tensor, batch: Batch) -> Tensor:
         times = np.array([one.time(self.lead) for one in batch.trajectories])
         outside = given(times + self.lead) if (given := self._given(times, lambda _: batch.targets)) else None
-        return runner(states.to(self.device), *calendar(times, self.device), self._tensor(batch.chance), outside)
+        return runner(states, *calendar(times, self.device), batch.chance, outside)
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
         for draw in draws:
@@ -113,18 +118,24 @@ class SingleStep(Objective):
         return [self.samples.draw(slot, random) for slot, random in zip(draw.slots, draw.randoms, strict=True)]
 
     def losses(self, batch: Batch, runner: nn.Module) -> Tensor:
-        return self._error(self._predict(runner, torch.from_numpy(batch.analyses), batch), batch.targets)
+        return self._error(self._predict(runner, batch.analyses, batch), batch.targets)
 
     def validation_losses(self, indices: Sequence[int]) -> Tensor:
         times, steps = self.validation_starts[list(indices)], self.validation_steps
         total = torch.zeros(len(times), device=self.device)
         states = rollout(
-            self.model, self.validation.read(times), times, steps, self._given(times, self.validation.read)
+            self.model, self.validation.read(times), times, steps, self._given(times, self._validation_states)
         )
         for k, state in enumerate(states, start=1):
             stop_point()
-            total += self._error(state, self.validation.read(times + k * self.lead)) / k
+            total += self._error(state, self._validation_states(times + k * self.lead)) / k
         return total / sum(1 / k for k in range(1, steps + 1))
+
+
+def _buffer_device(device: torch.device, buffer_bytes: int) -> torch.device:
+    """Replay buffers stay on a GPU if they take little of it, since each step would copy its states both ways."""
+    fits = device.type == "cuda" and buffer_bytes <= _GPU_SHARE_FOR_BUFFERS * torch.cuda.mem_get_info(device)[1]
+    return device if fits else torch.device("cpu")
 
 
 class Replay(SingleStep):
@@ -141,6 +152,7 @@ class Replay(SingleStep):
     ) -> None:
         super().__init__(model, samples, validation, settings.validation_samples, settings.horizon)
         self.settings, self.stores_states = settings, stores_states
+        self._buffer_device = _buffer_device(self.device, settings.batch * settings.buffer * validation.state_bytes)
         self.buffers: dict[Place, tuple[Trajectory, Tensor]] = {}
         self._advanced: dict[Place, tuple[Trajectory, Tensor] | None] = {}
 
@@ -163,13 +175,14 @@ class Replay(SingleStep):
 
     def losses(self, batch: Batch, runner: nn.Module) -> Tensor:
         pairs, analyses = list(zip(batch.places, batch.trajectories, strict=True)), iter(batch.analyses)
-        states = [self.buffers[place][1] if one.steps else torch.from_numpy(next(analyses)) for place, one in pairs]
+        states = [self.buffers[place][1].to(self.device) if one.steps else next(analyses) for place, one in pairs]
         prediction = self._predict(runner, torch.stack(states) if len(states) > 1 else states[0][None], batch)
         for (place, one), state in zip(pairs, prediction.detach(), strict=True):
             after = self._successor(one)
-            self._advanced[place] = (after, self.model.constrain(state).cpu()) if after else None
-        weights = torch.tensor([1 / (one.steps + 1) for one in batch.trajectories], device=self.device)
-        return (weights if self.settings.weighted else 1) * self._error(prediction, batch.targets)
+            self._advanced[place] = (after, self.model.constrain(state).to(self._buffer_device)) if after else None
+        weights = torch.tensor([1 / (one.steps + 1) for one in batch.trajectories])
+        errors = self._error(prediction, batch.targets)
+        return weights.to(self.device, non_blocking=True) * errors if self.settings.weighted else errors
 
     def commit(self, finite: bool) -> None:
         advanced = self._advanced if finite else dict.fromkeys(self._advanced)
@@ -192,11 +205,13 @@ class Replay(SingleStep):
                 continue
             one, carried = Trajectory(*numbers.tolist()), state.get(f"state/{slot}/{place}")
             if carried is None:
-                analysis = self.samples.read(np.array([one.series]), np.array([one.start]))
-                given = self._given(np.array([one.start]), partial(self.samples.read, np.array([one.series])))
-                for states in rollout(self.model, analysis, np.array([one.start]), one.steps, given):
-                    carried, regenerated = states[0].cpu(), True
+                start, read = (
+                    np.array([one.start]),
+                    partial(self.samples.read, np.array([one.series]), device=self.device),
+                )
+                for states in rollout(self.model, read(start).numpy(), start, one.steps, self._given(start, read)):
+                    carried, regenerated = states[0], True
             assert carried is not None
-            self.buffers[int(slot), int(place)] = one, carried.clone()
+            self.buffers[int(slot), int(place)] = one, carried.to(self._buffer_device, copy=True)
         if regenerated:
             reporter.warn("The replay buffer was too large to store and is regenerated: not a bit-exact resume.")

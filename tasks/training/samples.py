@@ -1,14 +1,18 @@
 """Which states the forecaster may learn from, and which slot of the batch reads which."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import split_by_calendar
 from baguan.storage.series import Series
 from baguan.storage.ssd import SsdTier
+from baguan.tasks.training.prefetch import host_tensor
 
 
 def starts_with_targets(series: Series, offsets: Sequence[int]) -> np.ndarray:
@@ -79,12 +83,11 @@ class Samples:
         index, time = partition[random.integers(len(partition))].tolist()
         return index, time
 
-    def read(self, indices: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """(samples, channels, rows, cols)."""
-        if len(set(indices.tolist())) == 1:
-            return self.readers[indices[0]].read(times)
+    def read(self, indices: np.ndarray, times: np.ndarray, device: torch.device) -> Tensor:
+        """(samples, channels, rows, cols) on the host, in memory from which that device can copy by itself."""
         first = self.series[0]
-        states = np.empty((len(times), len(first.channels), *first.archive.grid.shape), np.float32)
-        for index in np.unique(indices):
-            states[indices == index] = self.readers[index].read(times[indices == index])
+        states = host_tensor((len(times), len(first.channels), *first.archive.grid.shape), device)
+        edges = [*np.flatnonzero(np.diff(indices, prepend=-1)).tolist(), len(indices)]
+        for start, stop in itertools.pairwise(edges):
+            self.readers[indices[start]].read(times[start:stop], out=states[start:stop].numpy())
         return states

@@ -18,7 +18,7 @@ from baguan.tasks.reporter import Reporter
 from baguan.tasks.settings import Runtime
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.optimisers import Optimisers, learning_rate
-from baguan.tasks.training.prefetch import Prefetcher
+from baguan.tasks.training.prefetch import Prefetcher, Uploader
 from baguan.tasks.training.settings import Optimisation
 from baguan.tasks.training.team import Team, accumulating, joined, local, whole
 from baguan.tasks.training.tensorboard_log import TensorBoardLog
@@ -64,7 +64,8 @@ class Trainer:
         self.runtime, self.checkpoints, self.log, self.reporter = runtime, checkpoints, log, reporter
         self.team, self.before_saving = team, before_saving
         self.slots = team.slots(objective.slot_order(settings.batch))
-        self.at_once = min(runtime.micro_batch or len(self.slots), len(self.slots))
+        self.device, self.micro_batch = next(self.model.parameters()).device, objective.micro_batch(runtime)
+        self.at_once = min(self.micro_batch or len(self.slots), len(self.slots))
         self.progress, self.best = Progress(), Tensors()
         moments = self._resume()
         self.runner = team.spread(self.model, runtime)
@@ -100,7 +101,7 @@ class Trainer:
                 self.save()
                 saved_at = time.monotonic()
             notes = [f"validation {progress.curve[-1][2]:.4f}"] if progress.curve else []
-            notes += [f"I/O wait {self._idle:.0%}"] if self.objective.sample_bytes else []
+            notes += [f"I/O wait {self._idle:.0%}"] if not self.objective.in_memory else []
             self.reporter.progress(progress.step, settings.steps, ", ".join(notes))
 
     def _draws(self, first_step: int) -> Iterator[Draw]:
@@ -110,9 +111,13 @@ class Trainer:
                 yield Draw(slots, [np.random.default_rng([*self.seed, step, slot]) for slot in slots], step)
 
     def _prefetcher(self) -> Prefetcher:
-        batch_bytes = self.objective.sample_bytes * self.at_once
-        depth = min(int(self.runtime.prefetch_gb * 1e9 // batch_bytes), _MOST_BATCHES_AHEAD) if batch_bytes else 0
-        return Prefetcher(self.objective.loads(self._draws(self.progress.step)), depth)
+        """A CPU that has its data in memory would gain nothing by reading ahead."""
+        objective, step, gpu = self.objective, self.progress.step, self.device.type == "cuda"
+        fitting = int(self.runtime.prefetch_gb * 1e9 // (objective.sample_bytes * self.at_once))
+        depth = min(fitting, _MOST_BATCHES_AHEAD) if gpu or not objective.in_memory else 0
+        batches = Prefetcher(objective.loads(self._draws(step)), depth)
+        count = (self.settings.steps - step) * math.ceil(len(self.slots) / self.at_once)
+        return Uploader(batches, count, self.device) if gpu else batches
 
     def _next_batch(self) -> Any:
         if not self.objective.reuses:
@@ -126,16 +131,17 @@ class Trainer:
         started, waited = time.monotonic(), self._batches.seconds_waited
         self.model.train()
         self.model.zero_grad()
-        total = 0.0
+        parts = []
         for first in range(0, len(self.slots), self.at_once):
             stop_point()
             with accumulating(self.runner, is_last=first + self.at_once >= len(self.slots)):
                 for losses in self.objective.losses_in_parts(self._next_batch(), self.runner):
                     loss = losses.sum() / settings.batch
                     (loss * team.size).backward()  # The ranks' gradients are averaged.
-                    total += loss.item()
-        norm = whole(nn.utils.clip_grad_norm_(self.optimisers.parameters, settings.clip, foreach=True)).item()
-        total, waited = team.sum(total, self._batches.seconds_waited - waited)
+                    parts.append(loss.detach())
+        clipped = whole(nn.utils.clip_grad_norm_(self.optimisers.parameters, settings.clip, foreach=True))
+        norm, *summands = torch.stack([clipped, *parts]).tolist()  # The one point at which a step waits for a GPU.
+        total, waited = team.sum(sum(summands), self._batches.seconds_waited - waited)
         rate, finite = learning_rate(settings, progress.step), math.isfinite(total) and math.isfinite(norm)
         self.objective.commit(finite)
         progress.step += 1
@@ -173,7 +179,7 @@ class Trainer:
         last = int(progress.curve[-1][0]) if progress.curve else 0
         if progress.step * settings.validations // settings.steps == last * settings.validations // settings.steps:
             return
-        loss = validation_loss(self.objective, self.runtime.micro_batch or 4 * settings.batch, self.team)
+        loss = validation_loss(self.objective, self.micro_batch or 4 * settings.batch, self.team)
         if not math.isfinite(loss):
             raise self._diverged()
         if settings.keep == "best" and all(loss < row[2] for row in progress.curve):

@@ -7,7 +7,7 @@ from baguan.flows.loading import load_config
 from baguan.models.calendar import CalendarEmbedding
 from baguan.models.embedding import HierarchicalEmbedding
 from baguan.models.losses import state_mae, weighted_mae
-from baguan.models.speed import accelerate
+from baguan.models.speed import Speed, accelerate
 from baguan.models.swin import SwinBlock
 from baguan.storage.grid import Grid
 from baguan.tasks.forecast.model_files import build_forecaster
@@ -154,14 +154,14 @@ def test_working_in_pieces_and_recomputing_equal_the_plain_formulas(monkeypatch)
     model.valid[3, :2], state[0, 5, 1] = False, torch.nan
     expected = loss_and_gradients(model, state, plain=True)
     monkeypatch.setattr("baguan.models.pieces._PIECE_ELEMENTS", 700)
-    accelerate(model, bfloat16=False, recompute=True, compiled=False)
+    accelerate(model, Speed(recompute=True))
     torch.testing.assert_close(loss_and_gradients(model, state), expected)
 
 
 def test_bfloat16_blocks_stay_close_and_keep_the_names_of_their_weights():
     model, state = narrow(Grid(50, 0, 1, 1, 7, 9)), torch.randn(1, 82, 7, 9)
     expected, names = model(state, *NOON), list(model.state_dict())
-    accelerate(model, bfloat16=True, recompute=True, compiled=False)
+    accelerate(model, Speed(bfloat16=True, recompute=True))
     error = (model(state, *NOON) - expected).abs().mean()
     assert 0 < error < 0.03 * (expected - state)[:, :80].abs().mean() and list(model.state_dict()) == names
 

@@ -151,7 +151,7 @@ def test_a_replay_buffer_too_large_to_store_is_regenerated(finished):
     )
 
 
-@pytest.mark.parametrize("change", ["runtime.micro_batch=1", "runtime.memory_gb=0"])
+@pytest.mark.parametrize("change", ["runtime={micro_batch: 1, micro_tiles: 1}", "runtime.memory_gb=0"])
 @pytest.mark.parametrize("stage", [Stage.SUPERRES, Stage.ROLLOUT])
 def test_accumulating_and_streaming_learn_the_same(finished, stage, change):
     job = finished.pipeline(change).jobs(stage)[2 if stage == Stage.SUPERRES else 0]
