@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from baguan.flows.destinations import require_harmless
 from baguan.flows.loading import Origins, checked, default_runtime, parse_origin
 from baguan.flows.pipeline import Pipeline
 from baguan.flows.secrets import load_secret
@@ -151,6 +152,13 @@ def make_forecast(
     """Returns its start."""
     options = options or Options()
     product = checked(Product, "the options", format=format_of(out), **options.product)
+    inputs = {
+        "--from": options.source and parse_origin("initial", "`--from`", options.source),
+        "--boundary": options.boundary and parse_origin("forecasts", "`--boundary`", options.boundary),
+        "--model": options.model,
+        "--sites": product.sites,
+    }
+    require_harmless(out, pipeline.config if pipeline else None, inputs)
     with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
         forecasting = forecasting_of(pipeline, options, Path(scratch))
         about, operations = (

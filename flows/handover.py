@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from baguan.flows.destinations import require_harmless
 from baguan.flows.forecast import supply_of, trained_model
 from baguan.flows.pipeline import Pipeline
 from baguan.storage.errors import BaguanError
@@ -46,6 +47,7 @@ def _export(pipeline: Pipeline, path: Path, reporter: Reporter) -> FinishedModel
 
 def export(pipeline: Pipeline, out: Path, reporter: Reporter) -> str:
     """Returns the model's id."""
+    require_harmless(out, pipeline.config)
     if out.exists() and not is_exported(str(out.resolve())):
         raise BaguanError(f"{out} exists, and is no exported model. Choose another `--out`.")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -42,6 +42,7 @@ from baguan.tasks.stages import Stage, stages_until
 from baguan.tasks.statistics.stage import Statistics, StatisticsJob
 from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import Synthesis, SynthesisJob
+from baguan.tasks.training.ancestor_copies import AncestorCopies
 from baguan.tasks.training.lineage import Ancestor, place_of
 from baguan.tasks.training.stage import ForecasterJob, Groundwork
 from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
@@ -127,10 +128,17 @@ class Pipeline:
     def in_use(self) -> Claim:
         """While this is held, a refresh replaces none of the times that the run reads, and nothing is cleaned."""
         self.uses.introduce(self._identity)
-        if self.config.start_from:
-            self.uses.record(place_of(self.config.start_from), {})
+        for place in self.inherited_places():
+            self.uses.record(place, {})
+        if location := self.config.start_from:
+            (copies := AncestorCopies(self.root)).keep(location, copies.find(location))
         periods = {self.ingests[role].archive.folder.name: period for role, period in self.needed_periods.items()}
         return reading(self.root, self._identity, periods)
+
+    def inherited_places(self) -> list[str]:
+        """Of the model of `start_from`, should it lie under this root, and of this root's copy of it."""
+        location, copies = self.config.start_from, AncestorCopies(self.root)
+        return [place_of(location), copies.place(copies.find(location))] if location else []
 
     def run_job(self, job: Job, reporter: Reporter) -> bool:
         """As `Job.run`, leaving a record for `plan`, `check` and `clean`."""
@@ -183,7 +191,7 @@ class Pipeline:
     def ancestor(self) -> Ancestor | None:
         if not self.config.start_from:
             return None
-        ancestor = Ancestor.at(self.config.start_from)
+        ancestor = AncestorCopies(self.root).find(self.config.start_from)
         ancestor.require_fit(self.config.recipe, self.experiment)
         return ancestor
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
+from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
 from baguan.storage.archive import Archive
 from baguan.storage.checkpoints import Checkpoints
@@ -16,7 +17,7 @@ from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.training.job import TENSORBOARD
-from baguan.tasks.training.lineage import place_of
+from baguan.tasks.training.lineage import INHERITED
 
 
 def _output_jobs(pipeline: Pipeline) -> Iterator[OutputJob]:
@@ -33,7 +34,15 @@ def find_damage(pipeline: Pipeline, reporter: Reporter) -> list[str]:
         for place in pipeline.uses.places()
         if place.startswith("archives/") and (archive := Archive.open(pipeline.root / place))
     ]
-    damage = [text for place in pipeline.uses.places() for text in _damaged_output(pipeline.root, place)]
+    places = pipeline.uses.places()
+    places += [
+        f"{place}/{stage}/{name}"
+        for place in places
+        if place.startswith(f"{INHERITED}/")
+        for stage in (pipeline.root / place).names()
+        for name in (pipeline.root / place / stage).names()
+    ]
+    damage = [text for place in places for text in _damaged_output(pipeline.root, place)]
     for archive, channels in archives:
         damage += _damaged_shards(archive, channels, reporter)
     return damage
@@ -64,21 +73,29 @@ def _damaged_output(root: Folder, place: str) -> Iterator[str]:
         yield f"{output.folder.url} is incomplete. `baguan run` will now rebuild it."
 
 
+def _as_written(pipeline: Pipeline) -> Pipeline | None:
+    """Of the config's file without any `--set`, on the same root. None if the file alone describes no run."""
+    try:
+        config = load_config(pipeline.config.file, [f"root={pipeline.config.root}"])
+    except BaguanError:
+        return None
+    return Pipeline(config, read_only=True)
+
+
 class Cleaning:
-    """The outputs under a root that neither this config, as it now reads, nor any other has used."""
+    """The outputs under a root that no other config has used, and that this one needs neither as its file reads nor
+    with its `--set` changes."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.root, self.uses = pipeline.root, pipeline.uses
         self._require_quiet()
-        recorded, self._needed = self.uses.places(), set[str]()
-        for job in _output_jobs(pipeline):
-            self._needed |= self._places_of(job, recorded)
-        # A stage that the config cannot reach just now says nothing about its outputs.
-        blocked = [stage.value for stage in Stage if pipeline.obstacle(stage)]
-        self._needed |= {place for place in recorded if place.partition("/")[0] in ("archives", *blocked)}
-        self._needed |= {place for place in recorded if place.startswith("report/study_")}
-        if pipeline.config.start_from:
-            self._needed.add(place_of(pipeline.config.start_from))
+        recorded = self.uses.places()
+        self._needed = {place for place in recorded if place.startswith(("archives/", "report/study_"))}
+        for one in filter(None, [pipeline, _as_written(pipeline)]):
+            self._needed.update(one.inherited_places(), *(self._places_of(j, recorded) for j in _output_jobs(one)))
+            # A stage that the config cannot reach just now says nothing about its outputs.
+            blocked = [stage.value for stage in Stage if one.obstacle(stage)]
+            self._needed |= {place for place in recorded if place.partition("/")[0] in blocked}
         self.others = [uses for uses in Uses.everyone(self.root) if uses != self.uses]
         self.removable = {
             place: sum(size for folder in self._folders(place) for size in folder.sizes().values())
@@ -98,7 +115,7 @@ class Cleaning:
         # Only what Baguan itself named: a root may hold its user's files too.
         stored = [
             f"{stage}/{name}"
-            for stage in Stage
+            for stage in (*Stage, INHERITED)
             for name in (self.root / stage).names()
             if re.fullmatch(r"([\w+.-]+-)?[0-9a-f]{16}", name)
         ]

@@ -1,11 +1,13 @@
 """What a customer gets of a forecast: a format, some variables, an area or sites. It appears only when whole."""
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import netCDF4
 import numpy as np
 
 from baguan.storage.errors import BaguanError
@@ -25,12 +27,16 @@ def format_of(path: Path) -> str:
     """Raises if a forecast may not be put there."""
     if path.suffix.lower() not in _FORMATS:
         raise BaguanError(f"`--out` must end in .nc, .zarr, .grib2 or .csv, not '{path.name}'.")
-    if path.is_dir() and any(path.iterdir()) and not _is_forecast_store(path):
+    if path.is_dir() and any(path.iterdir()) and not is_forecast(path):
         raise BaguanError(f"{path} is a folder that holds no forecast of Baguan's. Choose another `--out`.")
     return _FORMATS[path.suffix.lower()]
 
 
-def _is_forecast_store(path: Path) -> bool:
+def is_forecast(path: Path) -> bool:
+    """Whether Baguan wrote this NetCDF file or zarr store as a forecast."""
+    if path.is_file():
+        with contextlib.suppress(OSError), netCDF4.Dataset(path) as file:
+            return "baguan_model" in file.ncattrs()
     has_start = (path / "forecast_reference_time" / "zarr.json").exists()
     return has_start and "baguan_model" in (path / "zarr.json").read_text(encoding="utf-8")
 

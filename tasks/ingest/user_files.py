@@ -1,5 +1,6 @@
 """Files that a user names by paths, folders and globs, and what identifies their content."""
 
+import fnmatch
 import glob
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -27,10 +28,35 @@ def _expand(path: Path) -> Iterator[Path]:
         yield path
 
 
+def _split(pattern: str) -> tuple[Path, Path]:
+    """Its longest start that exists, which is a name even if it has brackets or stars, and the glob after that."""
+    whole = Path(pattern)
+    start = next((path for path in (whole, *whole.parents) if path.exists()), Path())
+    return start, whole.relative_to(start)
+
+
 def matching(pattern: str) -> list[Path]:
     """Files and zarr stores."""
-    matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    return [path.resolve() for match in sorted(matches) for path in _expand(Path(match))]
+    start, rest = _split(pattern)
+    matches = glob.glob(str(rest), root_dir=start, recursive=True) if rest.parts else [""]  # noqa: PTH207
+    return [path.resolve() for match in sorted(matches) for path in _expand(start / match)]
+
+
+def _begins_like(names: Sequence[str], globs: Sequence[str]) -> bool:
+    if not (names and globs):
+        return not globs
+    if globs[0] == "**":
+        return any(_begins_like(names[skipped:], globs[1:]) for skipped in range(len(names) + 1))
+    return fnmatch.fnmatchcase(names[0], globs[0]) and _begins_like(names[1:], globs[1:])
+
+
+def would_match(pattern: str, path: Path) -> bool:
+    """Whether an absolute path, which need not exist yet, is or lies inside something that the pattern names."""
+    start, rest = _split(pattern)
+    return any(
+        path.is_relative_to(base) and _begins_like(path.relative_to(base).parts, rest.parts)
+        for base in (start, start.resolve())
+    )
 
 
 def _token(path: Path) -> object:

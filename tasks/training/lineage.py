@@ -13,22 +13,27 @@ from baguan.tasks.forecast.exported import is_exported, open_exported
 from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS, Description, Stored
 from baguan.tasks.jobs import OutputJob
 
+INHERITED = "inherited"
 _TRAINED_ON = ("train", "synthetic", "superres")
 
 
-def _folder_of(location: str) -> Folder:
+def folder_of(location: str) -> Folder:
+    """Of a model that is named by its folder or by a file in it."""
     return Folder(location.removesuffix(WEIGHTS).removesuffix(DESCRIPTION).rstrip("/"))
 
 
 def place_of(location: str) -> str:
     """Of a model, under whichever root it is in."""
-    return "/".join(_folder_of(location).url.split("/")[-2:])
+    return "/".join(folder_of(location).url.split("/")[-2:])
 
 
 @dataclass(frozen=True)
 class Ancestor:
+    """`copies` is where the run's own root keeps what the model was made with."""
+
     output: Stored
     about: Description
+    copies: Folder | None = None
 
     @classmethod
     def at(cls, location: str) -> "Ancestor":
@@ -36,7 +41,7 @@ class Ancestor:
         if is_exported(location):
             model = open_exported(location)
             return cls(model.main, model.about)
-        folder = _folder_of(location)
+        folder = folder_of(location)
         folder.require_reachable()
         output = Output(folder, "start_from")
         if (folder.is_local and not folder.fs.isdir(folder.url)) or WEIGHTS not in (
@@ -44,7 +49,7 @@ class Ancestor:
         )["files"]:
             raise BaguanError(
                 f"`start_from`: {location} is no finished model. Give the `forecaster` path that a run prints, "
-                "with the other files of its folder beside it."
+                "with the other files of its folder beside it. If it has moved, give its new path."
             )
         about = Description.of(output)
         if "network" not in about.stored or about.architecture.role != "forecast" or about.architecture.interleaves:
@@ -75,21 +80,34 @@ class Ancestor:
         return Period.parse(part for text in texts if text for part in text.split(", "))
 
     def require_unseen(self, name: str, period: Period) -> None:
-        if shared := period & self.dates(*_TRAINED_ON):
-            raise BaguanError(
-                f"The model of `start_from`, or one that it came from, was trained on {shared}, which would "
-                f"flatter the scores. Move `periods.{name}`."
-            )
+        """Scores on a validation period are known to be of weights chosen there. Those on a test period are not."""
+        uses = {"was trained on": self.dates(*_TRAINED_ON)}
+        if name == "test":
+            uses["chose its weights on"] = self.dates("validation")
+        for use, dates in uses.items():
+            if shared := period & dates:
+                raise BaguanError(
+                    f"The model of `start_from`, or one that it came from, {use} {shared}, which would "
+                    f"flatter the scores. Move `periods.{name}`."
+                )
 
     def made_with(self, task: str) -> tuple[str, Output] | None:
         """The place and output of a statistics or super-resolution task behind it, if that is at hand."""
-        if (place := self.about.stored.get("made_with", {}).get(task)) is None or not isinstance(
+        if (recorded := self.about.stored.get("made_with", {}).get(task)) is None or not isinstance(
             self.output, Output
         ):
             return None
-        root = Folder(self.output.folder.url.rsplit("/", 2)[0])
-        output = Output(Folder(place) if "://" in place or place.startswith("/") else root / place, task)
-        return (place_of(place), output) if output.manifest() else None
+        root, place = Folder(self.output.folder.url.rsplit("/", 2)[0]), place_of(recorded)
+        folders = [
+            Folder(recorded) if "://" in recorded or recorded.startswith("/") else root / recorded,
+            *(root / INHERITED / name / place for name in (root / INHERITED).names()),
+        ]
+        found = next((output for folder in folders if (output := Output(folder, task)).manifest()), None)
+        # The original is taken while it is what was copied, since synthetic data may lie beside it.
+        copy = Output(self.copies / place, task) if self.copies else None
+        if copy and copy.manifest() and not (found and found.digest() == copy.digest()):
+            found = copy
+        return (place, found) if found else None
 
 
 def lineage_of(jobs: Sequence[OutputJob], ancestor: Ancestor | None) -> dict[str, Any]:
