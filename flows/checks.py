@@ -24,6 +24,8 @@ def check_pipeline(pipeline: Pipeline, until: Stage | None, reporter: Reporter) 
     check_operability(pipeline, reporter)
     for ingest in pipeline.ingests.values():
         ingest.check(reporter)
+    if pipeline.observations and (stations := pipeline.verification.stations):
+        stations.check()
     if Stage.SUPERRES in stages:
         choose_device(pipeline.config.runtime)
         if coarse := pipeline.experiment.coarse:

@@ -8,6 +8,7 @@ from baguan.flows.recipes import Recipe
 from baguan.tasks.experiment import Experiment
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.user_files import UserFiles
+from baguan.tasks.observations.agreement import Analyses
 from baguan.tasks.observations.stage import BestTracksJob, StationsJob
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.stage import SuperresJob
@@ -23,7 +24,8 @@ from baguan.tasks.verify.verification import Verification
 def verification_of(config: Config, experiment: Experiment, scratch: Path) -> Verification:
     settings, root, grid = config.evaluate, experiment.root, experiment.grid
     period, reports = getattr(experiment.periods, settings.period), settings.stations
-    stations = StationsJob(reports, config.name, root, scratch, grid, period) if reports else None
+    analyses = Analyses(experiment.channels, lambda channels: experiment.fine.series(channels, period))
+    stations = StationsJob(reports, config.name, root, scratch, grid, period, analyses) if reports else None
     files = UserFiles(settings.cyclones, "evaluate.cyclones", config.name, root)
     followed = settings.cyclones and any(channel.name == "msl" for channel in experiment.channels)
     tracks = BestTracksJob("cyclones", files, grid, period) if followed else None

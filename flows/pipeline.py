@@ -288,7 +288,8 @@ class Pipeline:
                 # Each source is tried early, so that a refusal does not wait behind weeks of the other's downloads.
                 queues = [ingest.jobs for ingest in self.ingests.values()]
                 rest = [job for jobs in queues for job in jobs[1:]]
-                waves = [[*(jobs[0] for jobs in queues), *self.observations, *rest]]
+                early, late = ([j for j in self.observations if j.needs_analyses == x] for x in (False, True))
+                waves = [[*(jobs[0] for jobs in queues), *early, *rest], late]
             case Stage.STATISTICS:
                 regional = self._regional_statistics
                 waves = [[*self.statistics.jobs, *(regional.jobs if regional else ())]]

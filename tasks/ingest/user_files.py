@@ -71,12 +71,16 @@ def _token(path: Path) -> object:
 
 @dataclass
 class UserFiles:
-    """The files of one `setting` of the config `owner`. Once a job has read them, they may be taken away."""
+    """The files of one `setting` of the config `owner`. Once a job has read them, they may be taken away.
+
+    While they are there, a change of `reading`, which says how they are read, counts as a change of theirs.
+    """
 
     patterns: Sequence[str]
     setting: str
     owner: str
     root: Folder
+    reading: tuple[object, ...] = ()
 
     @cached_property
     def _found(self) -> dict[str, list[Path]]:
@@ -96,7 +100,7 @@ class UserFiles:
     def token(self) -> str:
         if not any(self._found.values()) and (remembered := (self.root / "scans").read_json(self._note)):
             return remembered["token"]
-        return fingerprint([(path.name, _token(path)) for path in self.paths])
+        return fingerprint([*((path.name, _token(path)) for path in self.paths), *self.reading])
 
     def remember(self) -> None:
         (self.root / "scans").write_json(self._note, {"token": self.token})

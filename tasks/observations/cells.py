@@ -13,20 +13,26 @@ POSITION: Headings = {
     "longitude": ("longitude", "lon", "long", "lng", "lon_deg", "longitude_deg"),
 }
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", ".", "m")
-_SENTINELS = (-9999, -999.9, -999, 999.9, 9999, 9999.9)
+# Such as -99, 999.9 and 9999.0.
+_NINES = r"[+-]?9{2,}(?:[.,]9*0*)?"
 _DAY_AND_MONTH = re.compile(r"^(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
-_EPOCH, _SPREADSHEET_EPOCH = pd.Timestamp(0, tz="UTC"), pd.Timestamp("1899-12-30", tz="UTC")
+_EPOCH, _SPREADSHEET_EPOCH = pd.Timestamp(0, tz="UTC"), pd.Timestamp("1899-12-30")
 
 
-def numbers(table: Table, column: str, low: float, high: float, strip: str = "") -> pd.Series:
-    """NaN where missing. A comma is a decimal one, unless the range shows that 1,006 must be a thousand."""
+def numbers(
+    table: Table, column: str, low: float, high: float, strip: str = "", usual: tuple[float, float] | None = None
+) -> pd.Series:
+    """NaN where missing, as is a run of nines outside the `usual` range, which by default is the whole one.
+
+    A comma is a decimal one, unless the range shows that 1,006 must be a thousand.
+    """
     text = table.cells[column].str.replace(r"[\s']", "", regex=True).str.replace("−", "-").str.strip(strip)
     missing = text.str.lower().isin(_MISSING)
     values = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
     grouped = text.str.fullmatch(r"\d[.,]\d{3}([.,]\d+)?") & ~values.between(low, high) & (low > 10)
     values[grouped] = text[grouped].str.replace(r"^(\d)[.,]", r"\1", regex=True).str.replace(",", ".").astype(float)
     table.refuse(column, values.isna() & ~missing, "is not a number")
-    values = values.mask(missing | (values.isin(_SENTINELS) & ~values.between(low, high)))
+    values = values.mask(missing | (text.str.fullmatch(_NINES) & ~values.between(*usual or (low, high))))
     table.refuse(column, (values < low) | (values > high), f"is not between {low:g} and {high:g}")
     return values
 
@@ -64,33 +70,45 @@ def _year_first(table: Table, column: str) -> pd.Series:
 
 
 def _moment(text: str) -> pd.Timestamp:
+    """With a zone only if the text gives one."""
     # A spreadsheet shows 2024013106 as it would any large number.
     if re.fullmatch(r"\d{1,3}([\s.,]\d{3}){3,}|\d{8,}[.,]0+", text):
         text = re.sub(r"(?<=\d{8})[.,]0+$|\D", "", text)
     if re.fullmatch(r"\d{5}([.,]\d+)?", text):
         return _SPREADSHEET_EPOCH + pd.Timedelta(days=float(text.replace(",", ".")))
     if re.fullmatch(r"(18|19|20|21)\d{6}(\d\d){0,3}", text):
-        return pd.to_datetime(text.ljust(14, "0"), format="%Y%m%d%H%M%S", utc=True, errors="coerce")
+        return pd.to_datetime(text.ljust(14, "0"), format="%Y%m%d%H%M%S", errors="coerce")
     # Without a year and a day of its own, the parser would make them up; `UTC+2` it would read as `-02:00`.
     whole = re.search(r"\d{4}", text) and len(re.findall(r"\d+|[A-Za-z]{3,}", text)) >= 3
     if not whole or re.search(r"\dE\+?\d", text, re.IGNORECASE):
         return pd.NaT
     with warnings.catch_warnings(action="error"):
         try:
-            return pd.to_datetime(re.sub(r"(UTC|GMT)(?=[+-])", "", text), utc=True)
+            return pd.to_datetime(re.sub(r"(UTC|GMT)(?=[+-])", "", text))
         except (ValueError, OverflowError, Warning):
             return pd.NaT
 
 
-def hours(table: Table, column: str, clock: str | None = None) -> np.ndarray:
-    """Since 1970 in UTC, to the minute. `clock` is a column with the time of day, if that is apart."""
+def hours_of(moments: pd.DatetimeIndex) -> np.ndarray:
+    """Since 1970 in UTC, to the minute. NaN for NaT."""
+    return ((moments - _EPOCH) / pd.Timedelta(minutes=1)).to_numpy().round() / 60
+
+
+def hours(table: Table, column: str) -> np.ndarray:
+    """Since 1970 in UTC, which is the zone of a time without an offset."""
+    return hours_and_offsets(table, column)[0]
+
+
+def hours_and_offsets(table: Table, column: str, clock: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """As `hours`, and whether each time gave its offset. `clock` is a column of the time of day alone."""
     text = _year_first(table, column)
     if clock:
         text += " " + table.cells[clock].str.replace(
             r"^(\d\d?)(\d\d)?$", lambda m: f"{m[1]}:{m[2] or '00'}", regex=True
         )
     codes, distinct = pd.factorize(text)
-    moments = pd.DatetimeIndex([_moment(one) for one in distinct], tz="UTC")
-    values = pd.Series(((moments - _EPOCH) / pd.Timedelta(minutes=1)).to_numpy()[codes].round() / 60, text.index)
-    table.refuse(column, values.isna(), "is not a full date and time. Write times as 2024-01-31 06:00, in UTC")
-    return values.to_numpy()
+    moments = [_moment(one) for one in distinct]
+    values = hours_of(pd.to_datetime(moments, utc=True))[codes]
+    unread = pd.Series(np.isnan(values), text.index)
+    table.refuse(column, unread, "is not a full date and time. Write times as 2024-01-31 06:00, in UTC")
+    return values, np.array([one.tzinfo is not None for one in moments], bool)[codes]

@@ -19,17 +19,22 @@ from baguan.storage.periods import Period, split_by_calendar
 from baguan.tasks.ingest.user_files import UserFiles
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.observations import meteostat
+from baguan.tasks.observations.agreement import Analyses, require_agreement
 from baguan.tasks.observations.ibtracs import read_ibtracs
 from baguan.tasks.observations.settings import MeteostatSettings, StationSettings
 from baguan.tasks.observations.sites import within
-from baguan.tasks.observations.station_csv import QUANTITIES, read_station_csv
+from baguan.tasks.observations.station_csv import QUANTITIES, merged_reports, read_station_csv, station_rows
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 
 _PLACES, _FIXES = "places.safetensors", "fixes.json"
+# Raise it when the same station file gives other reports.
+_CSV_VERSION = 2
 
 
 class ObservationJob(OutputJob):
+    needs_analyses = False
+
     def __init__(self, subject: str, files: UserFiles, grid: Grid, period: Period) -> None:
         super().__init__(files.root, Stage.INGEST, subject)
         self.files, self.grid, self.period = files, grid, period
@@ -56,10 +61,19 @@ class StationsJob(ObservationJob):
     """Keeps the reports at 00, 06, 12 and 18 UTC of the stations on the grid, a file for each month."""
 
     def __init__(
-        self, settings: StationSettings, owner: str, root: Folder, scratch: Path, grid: Grid, period: Period
+        self,
+        settings: StationSettings,
+        owner: str,
+        root: Folder,
+        scratch: Path,
+        grid: Grid,
+        period: Period,
+        analyses: Analyses,
     ) -> None:
         self.listed = [settings.locations] if isinstance(settings, MeteostatSettings) and settings.locations else []
-        files = UserFiles([*self.listed, *settings.paths], "evaluate.stations", owner, root)
+        self.analyses, self.needs_analyses = analyses, not isinstance(settings, MeteostatSettings)
+        reading = (_CSV_VERSION, *analyses.quantities) if self.needs_analyses else ()
+        files = UserFiles([*self.listed, *settings.paths], "evaluate.stations", owner, root, reading)
         super().__init__("stations", files, grid, period)
         self.settings, self.scratch = settings, scratch
         self._month = lru_cache(maxsize=3)(lambda label: safetensors.numpy.load(self.output.read(label)))
@@ -67,12 +81,19 @@ class StationsJob(ObservationJob):
     def inputs(self) -> dict[str, Any]:
         return super().inputs() | {"source": self.settings.source}
 
+    def check(self) -> None:
+        """Raises now for what is wrong with the files themselves, since the job itself waits for the analyses."""
+        if self.needs_analyses and self.state() != "done":
+            read_station_csv(self.files.paths, self.period.times(6))
+
     def build(self, reporter: Reporter) -> None:
         times, downloads = self.period.times(6), self.scratch / f"meteostat-{fingerprint(self.decided_by)}"
         if isinstance(self.settings, MeteostatSettings):
             reports = self._meteostat(meteostat.Fetcher(self.settings, downloads, reporter), times)
         else:
-            reports = read_station_csv(self.files.paths, times)
+            rows = station_rows(self.files.paths, times)
+            require_agreement(rows[within(self.grid, rows.latitude, rows.longitude)], self.analyses)
+            reports = merged_reports(rows)
         reports = reports[within(self.grid, reports.latitude, reports.longitude)]
         reports = reports.dropna(subset=list(QUANTITIES), how="all")
         if reports.empty:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from baguan.storage.errors import BaguanError
 
@@ -59,10 +59,10 @@ def read_text(path: Path) -> str:
         raise BaguanError(f"{path} cannot be read ({error}). Replace it with a good copy.") from None
     if data is None or len(data) > MOST_BYTES:
         raise BaguanError(f"{path} is larger than 1 GB. Split it into several files.")
-    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if text is None or "\0" in str(text):
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
         raise BaguanError(f"{path} is not text. Save it as CSV in UTF-8.")
-    return str(text)
+    return text
 
 
 def _header(path: Path, text: str, known: Headings, required: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from baguan.tasks.observations.agreement import MADE_FROM
 from baguan.tasks.observations.sites import Sites
 from baguan.tasks.observations.stage import StationsJob
 from baguan.tasks.observations.station_csv import QUANTITIES
 from baguan.tasks.verify.cases import Case, Metrics, Records, Subject
-
-_MADE_FROM = {"t2m": ("t2m",), "ws10": ("u10", "v10")}
 
 
 class Stations:
@@ -22,11 +21,11 @@ class Stations:
         times, positions = np.unique(case.verified_at, return_inverse=True)
         reports = self.job.at(times)[positions]
         for index, (quantity, units) in enumerate(QUANTITIES.items()):
-            if not all(name in case for name in _MADE_FROM[quantity]):
+            if not all(name in case for name in MADE_FROM[quantity]):
                 continue
-            corners = [self.sites.corners(case.forecast(name)) for name in _MADE_FROM[quantity]]
+            corners = [self.sites.corners(case.forecast(name)) for name in MADE_FROM[quantity]]
             predicted = self.sites.blend(np.hypot(*corners) if len(corners) > 1 else corners[0])
-            unmasked = self.sites.corners(case.valid[case.index(_MADE_FROM[quantity][0])]).all(axis=(0, 1))
+            unmasked = self.sites.corners(case.valid[case.index(MADE_FROM[quantity][0])]).all(axis=(0, 1))
             counted = unmasked & ~np.isnan(reports[..., index])
             error = np.where(counted, predicted - reports[..., index], 0)
             sums = [counted.any(axis=1), *(part.sum(axis=1) for part in (counted, error, error**2))]
