@@ -111,11 +111,12 @@ class Folder:
         if not self.is_local:
             self.fs.pipe_file(self.locate(name), bytes(data))
             return
-        with self._replacing(name, durable) as file:
+        with self.replacing(name, durable) as file:
             file.write(data)
 
     @contextlib.contextmanager
-    def _replacing(self, name: str, durable: bool) -> Iterator[BinaryIO]:
+    def replacing(self, name: str, durable: bool) -> Iterator[BinaryIO]:
+        """A local file that takes the name only once it is whole."""
         target = Path(self.locate(name))
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
@@ -137,7 +138,7 @@ class Folder:
         if not self.is_local:
             self.fs.put_file(str(file), self.locate(name))
             return
-        with self._replacing(name, durable=True) as target, file.open("rb") as source:
+        with self.replacing(name, durable=True) as target, file.open("rb") as source:
             shutil.copyfileobj(source, target)
 
     def write_json(self, name: str, value: Any, *, durable: bool = True) -> None:

@@ -11,10 +11,17 @@ from baguan.storage.fingerprint import digest_field, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.threads import in_parallel
 
+_SEAL_BYTES = 16
+
+
+def _seal(sources: Sequence[str], values: Sequence[str]) -> bytes:
+    return fingerprint([sources, values]).encode()
+
 
 class SsdTier:
-    """A state is one uncompressed file, named after the digests of its fields, so a stale one is never found.
-    Only the states that were `reserve`d are kept."""
+    """A state is one uncompressed file, named after the digests of the archived fields that it is made from, so a
+    stale one is never found. It ends in a seal of those and of its own values, which may be means of them. Only the
+    states that were `reserve`d are kept."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,13 +49,14 @@ class SsdTier:
     def read(self, digests: Sequence[str], out: np.ndarray) -> bool:
         """Into `out` (channels, rows, cols). False if the copy is absent or damaged."""
 
-        def read_channel(index: int) -> bool:
+        def read_channel(index: int) -> str:
             os.preadv(file.fileno(), [out[index].data.cast("B")], index * out[index].nbytes)
-            return digest_field(out[index]) == digests[index]
+            return digest_field(out[index])
 
         try:
             with (self.path / fingerprint(digests)).open("rb", buffering=0) as file:
-                found = all(list(in_parallel(read_channel, range(len(out)), out[0].nbytes > 1e6)))
+                values = list(in_parallel(read_channel, range(len(out)), out[0].nbytes > 1e6))
+                found = os.pread(file.fileno(), _SEAL_BYTES, out.nbytes) == _seal(digests, values)
         except OSError:
             found = False
         self.hits, self.misses = self.hits + found, self.misses + (not found)
@@ -58,7 +66,9 @@ class SsdTier:
         """False if the disk would not take it, which only costs speed."""
         try:
             if (name := fingerprint(digests)) in self._reserved:
-                Folder(str(self.path)).write(name, state.data.cast("B"), durable=False)
+                with Folder(str(self.path)).replacing(name, durable=False) as file:
+                    file.write(state.data.cast("B"))
+                    file.write(_seal(digests, [digest_field(field) for field in state]))
         except OSError:
             return False
         return True

@@ -34,7 +34,7 @@ class Optimisation(Settings):
     clip: PositiveFloat = Field(description="The largest norm of the gradient.")
     validations: PositiveInt = Field(description="How often the validation loss is measured.")
     validation_samples: PositiveInt = Field(description="At most so many, spread over the period.")
-    keep: Literal["best", "last"] = Field(description="Keep the weights that validated best, or the last.")
+    keep: Literal["best", "last"] = Field(description="The best in validation, the starting ones too, or the last.")
 
 
 class RolloutSettings(Optimisation):

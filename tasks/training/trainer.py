@@ -35,6 +35,13 @@ class Progress:
     loss_sum: float = 0.0
     loss_count: int = 0
     skipped_in_a_row: int = 0
+    # The validation loss of the weights that it started from, if the best are to be kept.
+    starting_loss: float | None = None
+
+    @property
+    def lowest_loss(self) -> float:
+        start = math.inf if self.starting_loss is None else self.starting_loss
+        return min([start, *(row[2] for row in self.curve)])
 
 
 def seeded(seed: int, build: Callable[[], Any]) -> Any:
@@ -89,6 +96,8 @@ class Trainer:
         settings, progress, saved_at = self.settings, self.progress, time.monotonic()
         if progress.step:
             self._validate_if_due()
+        elif settings.keep == "best" and settings.steps:
+            progress.starting_loss = self._validate()
         while progress.step < settings.steps:
             self._step()
             self._validate_if_due()
@@ -103,6 +112,11 @@ class Trainer:
             notes = [f"validation {progress.curve[-1][2]:.4f}"] if progress.curve else []
             notes += [f"I/O wait {self._idle:.0%}"] if not self.objective.in_memory else []
             self.reporter.progress(progress.step, settings.steps, ", ".join(notes))
+        if progress.starting_loss == progress.lowest_loss:
+            self.reporter.warn(
+                "No step validated better than the weights that this training started from, so those are kept. "
+                "Try a lower `learning_rate`, or more `steps`."
+            )
 
     def _draws(self, first_step: int) -> Iterator[Draw]:
         for step in range(first_step, self.settings.steps):
@@ -174,16 +188,20 @@ class Trainer:
             f"saved. Lower this stage's `learning_rate` (now {self.settings.learning_rate:g})."
         )
 
+    def _validate(self) -> float:
+        """The validation loss, infinite if it is no number. Weights that beat all before them are kept."""
+        loss = validation_loss(self.objective, self.micro_batch or 4 * self.settings.batch, self.team)
+        if self.settings.keep == "best" and loss < self.progress.lowest_loss:
+            self.best = {name: whole(p.detach()).to("cpu", copy=True) for name, p in self.model.named_parameters()}
+        return math.inf if math.isnan(loss) else loss
+
     def _validate_if_due(self) -> None:
         settings, progress = self.settings, self.progress
         last = int(progress.curve[-1][0]) if progress.curve else 0
         if progress.step * settings.validations // settings.steps == last * settings.validations // settings.steps:
             return
-        loss = validation_loss(self.objective, self.micro_batch or 4 * settings.batch, self.team)
-        if not math.isfinite(loss):
+        if not math.isfinite(loss := self._validate()):
             raise self._diverged()
-        if settings.keep == "best" and all(loss < row[2] for row in progress.curve):
-            self.best = {name: whole(p.detach()).to("cpu", copy=True) for name, p in self.model.named_parameters()}
         progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
         progress.loss_sum, progress.loss_count = 0.0, 0
         if self.team.leads:

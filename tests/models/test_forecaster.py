@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -176,3 +177,21 @@ def test_overlapping_outputs_ramp_from_one_token_to_the_next_also_across_longitu
     assert row[13:19] == pytest.approx([1, 1.125, 1.375, 1.625, 1.875, 2], abs=1e-5) and len(row) == 36
     # The last patch's padding is the first four columns of the globe again.
     assert (row[-1], row[1]) == pytest.approx((4 / 1.375, 4 / 1.875) if grid.periodic else (4, 0), abs=1e-5)
+
+
+def test_a_copy_of_an_accelerated_model_runs_its_own_weights():
+    model, state = narrow(Grid(50, 0, 1, 1, 7, 9)), torch.randn(1, 82, 7, 9)
+    accelerate(model, Speed(bfloat16=True, recompute=True))
+    expected, duplicate = model(state, *NOON), copy.deepcopy(model)
+    for parameter in model.network.blocks.parameters():
+        torch.nn.init.zeros_(parameter)
+    assert torch.equal(duplicate(state, *NOON), expected) and not torch.equal(model(state, *NOON), expected)
+
+
+@pytest.mark.parametrize("relative_bias", [False, True])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_block_is_traced_as_one_graph(shifted, relative_bias):
+    block = awake(SwinBlock(8, 2, (4, 4), shifted=shifted, relative_bias=relative_bias))
+    tokens, gains = torch.randn(2, 7, 9, 8), torch.rand(2, 2)
+    traced = torch.compile(block.compute, fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(tokens, gains), block(tokens, gains))

@@ -31,7 +31,7 @@ PERIODS = {
     "validation": ["2024-01-11/2024-01-14"],
     "test": ["2024-01-15/2024-01-19"],
 }
-_BRIEF = {"steps": 6, "batch": 4, "validations": 2, "validation_samples": 4}
+_BRIEF = {"steps": 6, "batch": 4, "validations": 2, "validation_samples": 4, "keep": "last"}
 MODELS = {
     "superres": {"network": {"width": 8, "heads": 2, "window": 2}, "tile": 4, **_BRIEF},
     "forecaster": {

@@ -7,9 +7,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import Recorder
 
 from baguan.storage.archive import Archive
+from baguan.storage.periods import Period
+from baguan.tasks.settings import SsdSettings
 from baguan.tasks.stages import Stage
+from baguan.tasks.statistics.fortnights import Fortnights
 from baguan.tasks.training.prefetch import Prefetcher
 from baguan.tasks.training.samples import Samples
+from baguan.tasks.training.team import Team
+from baguan.tasks.training.tiers import stage_on_ssd
 
 STATE_BYTES, STATES = 4 * 4 * 11 * 16, 40 + 28
 
@@ -83,3 +88,13 @@ def test_prefetching_keeps_the_order_and_its_bound():
     prefetcher = Prefetcher((planned.append(n) or (lambda n=n: n) for n in range(9)), depth=3)
     for n in range(9):
         assert len(planned) == min(n + 3, 9) and prefetcher.take() == n
+
+
+def test_two_week_means_are_served_from_the_ssd(finished_once, tmp_path):
+    statistics = finished_once.pipeline().statistics
+    analyses = statistics.experiment.real(Period.parse(["2024-01-01/2024-01-16"]))
+    means = Fortnights.of(statistics, analyses)
+    expected = means.read(means.times)
+    means.ssd = stage_on_ssd([means], SsdSettings(path=str(tmp_path), gb=1), Team(), Recorder())
+    np.testing.assert_array_equal(means.read(means.times), expected)
+    assert (means.ssd.hits, means.ssd.misses) == (len(means), 0) and len(means) > 1

@@ -52,7 +52,7 @@ class Line(Objective):
 
 
 def train_line(objective, folder, **changes):
-    settings = DEMO.forecaster.pretrain.model_copy(update={"steps": 30, **changes})
+    settings = DEMO.forecaster.pretrain.model_copy(update={"steps": 30, "keep": "last", **changes})
     runtime, reporter = DEMO.runtime.model_copy(update={"checkpoint_seconds": 0}), Recorder()
     weights = Trainer(
         objective,
@@ -89,11 +89,24 @@ def test_divergence_stops_training_and_reaches_no_checkpoint(tmp_path):
     assert all(tensor.isfinite().all() for tensor in tensors.values())
 
 
-@pytest.mark.parametrize(("keep", "chosen"), [("best", 1), ("last", 2)])
-def test_which_weights_are_kept(tmp_path, keep, chosen):
-    objective = Line(validations=[3.0, 1.0, 2.0])
-    train_line(objective, tmp_path, validations=3, keep=keep)
+@pytest.mark.parametrize(
+    ("keep", "losses", "chosen"),
+    [("best", [4, 3, 1, 2], 2), ("best", [1, 3, 2, 2], 0), ("best", [np.nan, 3, 1, 2], 2), ("last", [3, 1, 2], 2)],
+)
+def test_which_weights_are_kept(tmp_path, keep, losses, chosen):
+    objective = Line(validations=losses)
+    messages = train_line(objective, tmp_path, validations=3, keep=keep)
     assert objective.model.weight.item() == objective.validated[chosen]
+    assert any("started from" in message for message in messages) == (chosen == 0)
+
+
+def test_a_stage_that_only_does_harm_hands_on_its_starting_weights_also_after_a_resume(finished):
+    pipeline = finished.pipeline(EVERY_STEP, "forecaster.rollout={keep: best, learning_rate: 3}")
+    (job,) = pipeline.jobs(Stage.ROLLOUT)
+    with pytest.raises(Stop):
+        job.run(StopAt(2))
+    job.run(Recorder())
+    assert job.output.digest("model.safetensors") == job.previous.output.digest("model.safetensors")
 
 
 @pytest.mark.parametrize("stage", [Stage.SUPERRES, Stage.PRETRAIN, Stage.FINETUNE, Stage.ROLLOUT])
