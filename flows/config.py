@@ -20,7 +20,15 @@ from pydantic import (
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.periods import Period, Periods
-from baguan.storage.variables import CATALOGUE, PAPER_LEVELS, Channel, Variable, parse_channels
+from baguan.storage.variables import (
+    CATALOGUE,
+    PAPER_LEVELS,
+    Catalogue,
+    Channel,
+    Variable,
+    named_channel,
+    parse_channels,
+)
 from baguan.storage.zarr_layout import ORIGIN
 from baguan.tasks.forecast.settings import BoundarySettings, OperationsSettings
 from baguan.tasks.ingest.settings import AnySourceSettings, as_list
@@ -30,7 +38,7 @@ from baguan.tasks.training.settings import BaguanSettings, ForecasterSettings
 from baguan.tasks.verify.settings import EvaluateSettings
 
 _LATEST = Period.parse(["2199"]).spans[0][1]
-_NOT_OF_THE_MODEL = {"root", "scratch", "start_from", "runtime", "operations", "refresh", "studies"}
+_NOT_OF_THE_MODEL = {"root", "scratch", "start_from", "runtime", "operations", "refresh", "studies", "names"}
 _PRIVATE = {"paths", "path", "url", "mirror", "secret", "locations", "cyclones"}
 
 
@@ -169,6 +177,9 @@ class Config(Settings):
     output_only: Names = Field([], description="Variables that are predicted, but are no inputs.")
     statics: Names = Field([], description="Fields that do not change, taken from the fine source.")
     custom_variables: dict[str, CustomVariable] = Field({}, description="Variables beyond the catalogue.")
+    names: dict[Annotated[str, BeforeValidator(str)], str] = Field(
+        {}, description="From a name or GRIB code in your files to the variable that it is."
+    )
     step_hours: Literal[1, 6] = Field(6, description="The archives' time step.")
     coarse: AnySourceSettings | None = Field(None, description="The long record.")
     fine: AnySourceSettings | None = Field(None, description="The short record, on the forecaster's grid.")
@@ -232,8 +243,13 @@ class Config(Settings):
                 raise ValueError(f"'{name}' must be letters, digits and _, and not end like a level (_500)")
         return declared
 
-    def catalogue(self) -> dict[str, Variable]:
-        return CATALOGUE | {name: custom.named(name) for name, custom in self.custom_variables.items()}
+    def catalogue(self) -> Catalogue:
+        variables = CATALOGUE | {name: custom.named(name) for name, custom in self.custom_variables.items()}
+        try:
+            names = {name: named_channel(ours.strip().lower(), variables).name for name, ours in self.names.items()}
+        except BaguanError as error:
+            raise BaguanError(f"`names` leads from a name in your files to a variable. {error}") from None
+        return Catalogue(variables, names)
 
     def channels(self) -> tuple[Channel, ...]:
         """Inputs first."""

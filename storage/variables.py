@@ -4,13 +4,50 @@ import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from baguan.storage.errors import BaguanError
 
 PAPER_LEVELS = (50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000)
 
+GRAVITY = 9.80665
+
 Range = tuple[float | None, float | None]
+
+# Beyond the records of each pressure level, with typhoon cores, polar nights, sudden stratospheric warmings and
+# extrapolation under the ground: hPa, heights in m, temperatures in K, wind in m/s and humidity in kg/kg.
+# fmt: off
+_HPA, _LOWEST, _HIGHEST, _COLDEST, _WARMEST, _FASTEST, _WETTEST = np.array([
+    (1,    36000, 57000, 150, 350, 250, 0.001),
+    (10,   24000, 38000, 150, 335, 220, 0.001),
+    (50,   16000, 24500, 160, 295, 180, 0.001),
+    (100,  13000, 19000, 160, 275, 180, 0.001),
+    (200,   9300, 13800, 160, 275, 180, 0.004),
+    (300,   7000, 10800, 175, 285, 180, 0.010),
+    (500,   3900,  6700, 190, 300, 160, 0.025),
+    (700,   1600,  3900, 180, 320, 150, 0.040),
+    (850,    180,  2300, 180, 335, 150, 0.050),
+    (925,   -800,  1600, 180, 340, 150, 0.060),
+    (1000, -1500,  1100, 180, 345, 150, 0.060),
+    (1100, -2000,   500, 180, 350, 150, 0.060),
+]).T
+# fmt: on
+_BY_LEVEL = {
+    "z": (GRAVITY * _LOWEST, GRAVITY * _HIGHEST),
+    "t": (_COLDEST, _WARMEST),
+    "u": (-_FASTEST, _FASTEST),
+    "v": (-_FASTEST, _FASTEST),
+    "q": (-_WETTEST / 12, _WETTEST),  # Spectral models leave small negative humidities.
+}
+
+
+@cache
+def _range_at(name: str, level: int) -> tuple[float, float]:
+    low, high = (float(np.interp(math.log(level), np.log(_HPA), limits)) for limits in _BY_LEVEL[name])
+    return low, high
 
 
 @dataclass(frozen=True)
@@ -63,6 +100,8 @@ class Channel:
     @property
     def plausible(self) -> tuple[float, float]:
         """The lowest and highest value that real weather gives it, in the variable's units; infinite if unknown."""
+        if self.level and self.variable.name in _BY_LEVEL:
+            return _range_at(self.variable.name, self.level)
         low, high = self.variable.plausible
         return -math.inf if low is None else low, math.inf if high is None else high
 
@@ -80,6 +119,14 @@ class Channel:
         """What of this channel changes a model's numbers, for fingerprints."""
         variable = self.variable
         return [self.name, variable.bounds, variable.output_only, variable.sea_only, variable.categorical]
+
+
+class Catalogue(dict[str, Variable]):
+    """The variables of a run by name. `names` maps what a user's files call a field to a variable or channel."""
+
+    def __init__(self, variables: Mapping[str, Variable], names: Mapping[str, str]) -> None:
+        super().__init__(variables)
+        self.names = dict(names)
 
 
 _POSITIVE: Range = (0.0, None)
@@ -165,6 +212,11 @@ def parse_channels(
     return tuple(
         sorted(channels, key=lambda c: (c.variable.output_only, order.index(c.variable.name), c.level or 0))
     )
+
+
+def named_channel(name: str, catalogue: Mapping[str, Variable]) -> Channel:
+    """A bare `z` has no level."""
+    return Channel(catalogue[name]) if name in catalogue else _expand(name, PAPER_LEVELS, catalogue)[0]
 
 
 def _expand(name: str, levels: Sequence[int], catalogue: Mapping[str, Variable]) -> list[Channel]:

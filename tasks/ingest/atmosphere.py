@@ -6,8 +6,7 @@ Travelling waves over seeded terrain, in closed form, so that any time can be ma
 import numpy as np
 
 from baguan.storage.grid import Grid
-from baguan.storage.variables import Channel
-from baguan.tasks.ingest.units import GRAVITY
+from baguan.storage.variables import GRAVITY, Channel
 
 _WAVES = 14
 _RIDGES = 40

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from baguan.storage.variables import Variable
+from baguan.storage.variables import Catalogue, Variable, named_channel
 from baguan.tasks.ingest.geometry import Geometry
 
 ENSEMBLE = "holds ensemble members, not one analysis"
@@ -75,6 +75,8 @@ class Recogniser:
 
     def __init__(self, catalogue: Mapping[str, Variable]) -> None:
         self.catalogue = catalogue
+        # The user's own, which overrule all others. They decide what is read from a file, as the catalogue does.
+        self.names = catalogue.names if isinstance(catalogue, Catalogue) else {}
         self._ids = {number: catalogue[name] for number, name in _OTHER_IDS.items()}
         self._names = {alias: Match(catalogue[name]) for alias, name in _OTHER_NAMES.items()}
         # Reversed, so that `z` and not `z_surface` owns their shared id and name.
@@ -87,6 +89,9 @@ class Recogniser:
         periods = _NAMED_PERIODS | {v.name: v.name for v in catalogue.values() if v.accumulates}
         for alias, name in periods.items():
             self._names[alias] = Match(catalogue[name], hours=catalogue[name].accumulation_hours)
+        for name, ours in self.names.items():
+            channel = named_channel(ours, catalogue)
+            self._names[_plain(name)] = Match(channel.variable, channel.level)
 
     def by_id(self, param_id: int) -> Match | None:
         return Match(self._ids[param_id]) if param_id in self._ids else None

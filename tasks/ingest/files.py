@@ -23,7 +23,7 @@ from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.reporter import Reporter
 
 # Raise it when scans of the same file change.
-_SCAN_VERSION = 1
+_SCAN_VERSION = 2
 _LONGEST_SHORT_FORECAST = 12
 
 
@@ -59,7 +59,12 @@ class FilesSource(Source):
         stats = [(str(part.relative_to(path)), part.stat()) for part in parts]
         catalogue = [Channel(variable).to_json() for variable in self.run.recogniser.catalogue.values()]
         state = fingerprint(
-            [_SCAN_VERSION, catalogue, [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for _, s in stats]]
+            [
+                _SCAN_VERSION,
+                catalogue,
+                self.run.recogniser.names,
+                [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for _, s in stats],
+            ]
         )
         scans, name = self.run.root / "scans", f"{fingerprint(str(path))}.json"
         known = scans.read_json(name)

@@ -101,6 +101,12 @@ def crop(grid: Grid, area: Area) -> Grid:
     return Grid.canonical(grid.latitudes[rows[0]], first, grid.lat_step, grid.lon_step, len(rows), len(cols))
 
 
+def extent_km(grid: Grid) -> float:
+    """The side of a square as large as the grid."""
+    cells = grid.cols * np.cos(np.deg2rad(grid.latitudes)).clip(min=0.01).sum()
+    return 111.2 * math.sqrt(cells * grid.lat_step * grid.lon_step)
+
+
 def format_area(area: Area) -> str:
     return "/".join(f"{edge:g}" for edge in area)
 

@@ -122,6 +122,10 @@ class Inventory:
                 raise BadField(f"In {terms[0].copies[0].file}, {what} {error}.") from None
         return result
 
+    def why_empty(self, terms: Sequence[Term]) -> str:
+        """Of a time that `read` left out."""
+        return f"in {terms[0].copies[0].file}"
+
     def explain(self, channel: Channel, missing: Sequence[int], step_hours: int) -> str:
         """Why the channel cannot be made at these times."""
         variable, timeline = channel.variable, self._timeline(channel)

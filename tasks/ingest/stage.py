@@ -20,7 +20,9 @@ from baguan.storage.periods import Period, describe_times, format_time, split_by
 from baguan.storage.series import Series
 from baguan.storage.threads import in_parallel
 from baguan.storage.variables import Channel
+from baguan.tasks.ingest.breaks import Break
 from baguan.tasks.ingest.checks import BadField
+from baguan.tasks.ingest.continuity import Gate, describe, refusal, stored_breaks
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.source import Source, Surroundings, Wanted
 from baguan.tasks.jobs import Job, State
@@ -79,6 +81,20 @@ class Ingest:
 
     def check(self, reporter: Reporter) -> None:
         self.source.check(self.lacking(), reporter)
+        self.broken_times(list(self.wanted))
+
+    @cached_property
+    def breaks(self) -> dict[Channel, list[Break]]:
+        lacking = self.lacking()
+        settled = {c: np.setdiff1d(times, lacking.get(c, [])) for c, times in self.wanted.items()}
+        return stored_breaks(self.archive, [job.label for job in self.jobs], settled)
+
+    def broken_times(self, channels: Sequence[Channel]) -> list[int]:
+        """At which a stored field breaks with its series, as later data may show. They are gaps, or an error."""
+        found = [(channel, one) for channel in channels for one in self.breaks.get(channel, ())]
+        if found and not self.allow_gaps:
+            raise refusal(self.role, describe(self.archive, *found[0]))
+        return [time for _, one in found for time in one.times]
 
     def series(self, channels: Sequence[Channel], period: Period | None = None) -> Series:
         """The times of a period at which all these channels are there; without a period, static channels."""
@@ -87,6 +103,7 @@ class Ingest:
             for channel in job.lacking.keys() & set(channels):
                 if np.isin(job.lacking[channel], times).any():
                     raise Unfinished(job.name)
+        times = times[~np.isin(times, self.broken_times(channels))]
         if self.allow_gaps:
             times = times[[all(self.archive.entry(c, time) for c in channels) for time in times.tolist()]]
         if not len(times):
@@ -108,6 +125,7 @@ class IngestJob(Job):
     def __init__(self, ingest: Ingest, label: str, wanted: Wanted) -> None:
         self.ingest, self.label, self.wanted = ingest, label, wanted
         self.name = f"ingest {ingest.role} {label}"
+        self._warned: set[tuple[Channel, int]] = set()
 
     @property
     def _gap_folder(self) -> Folder:
@@ -137,6 +155,7 @@ class IngestJob(Job):
 
     def look_again(self) -> None:
         self.ingest.archive.reload()
+        self.ingest.__dict__.pop("breaks", None)
         self.__dict__.pop("lacking", None)
 
     def run(self, reporter: Reporter) -> bool:
@@ -161,7 +180,24 @@ class IngestJob(Job):
         self._store_deliveries(self.lacking, reporter)
         return True
 
+    def _due(self, label: str, channel: Channel, times: np.ndarray) -> np.ndarray:
+        return IngestJob(self.ingest, label, {channel: times}).lacking.get(channel, times[:0])
+
     def _store_deliveries(self, lacking: Wanted, reporter: Reporter) -> None:
+        gate = Gate(self.ingest.archive, self.label, self._due)
+        gate.open(self.wanted, lacking)
+        try:
+            self._store_through(gate, lacking, reporter)
+        finally:
+            gate.save()
+        # Another process may have filled the next partition meanwhile.
+        self.ingest.archive.reload()
+        gate = Gate(self.ingest.archive, self.label, self._due)
+        for channel in lacking:
+            piece = _Piece(channel, [], {})
+            self._mind_broken(piece, self._broken(gate, piece, {}), reporter)
+
+    def _store_through(self, gate: Gate, lacking: Wanted, reporter: Reporter) -> None:
         archive, done, total = self.ingest.archive, 0, sum(map(len, lacking.values()))
         with contextlib.closing(self.ingest.source.deliver(lacking, reporter)) as deliveries:
             for inventory, part in deliveries:
@@ -174,15 +210,19 @@ class IngestJob(Job):
                     for channel, run in filter(None, itertools.chain(*itertools.zip_longest(*runs)))
                 ]
                 threaded = inventory.threadsafe and partition_unit(archive.grid) == "M"
-                with contextlib.closing(in_parallel(partial(self._store, inventory), pieces, threaded)) as stored:
-                    for piece, times in zip(pieces, stored, strict=True):
-                        self._mind_missing(inventory, piece, times, reporter)
+                store = partial(self._store, inventory, gate)
+                with contextlib.closing(in_parallel(store, pieces, threaded)) as stored:
+                    for piece, (times, broken) in zip(pieces, stored, strict=True):
+                        self._mind_broken(piece, broken, reporter)
+                        self._mind_missing(inventory, piece, [*times, *broken], reporter)
                         done += len(piece.times)
                         reporter.progress(done, total, piece.channel.name)
 
-    def _store(self, inventory: Inventory, piece: _Piece) -> list[int]:
-        """Returns the times that could be stored."""
+    def _store(self, inventory: Inventory, gate: Gate, piece: _Piece) -> tuple[list[int], dict[int, str]]:
+        """Returns the times that could be stored, and those that break with their series, with how they do."""
         fields = inventory.read(piece.channel, piece.derived)
+        broken = self._broken(gate, piece, fields)
+        fields = {time: field for time, field in fields.items() if time not in broken}
         origins = [origin_of(piece.derived[time]) for time in fields]
         if (
             piece.channel.variable.static
@@ -191,7 +231,27 @@ class IngestJob(Job):
         ):
             origins = [origins[0]._replace(label=f"{origins[0].label} at {format_time(date)}")]
         self.ingest.archive.write(piece.channel, list(fields), fields.values(), origins)
-        return list(fields)
+        return list(fields), broken
+
+    def _broken(self, gate: Gate, piece: _Piece, fields: dict[int, np.ndarray]) -> dict[int, str]:
+        ingest, channel, broken = self.ingest, piece.channel, dict[int, str]()
+        for found in gate.judge(channel, fields):
+            if wanted := np.intersect1d(found.times, ingest.wanted[channel]).tolist():
+                files = {time: str(terms[0].copies[0].file) for time, terms in piece.derived.items()}
+                description = describe(ingest.archive, channel, found, files)
+                if not ingest.allow_gaps:
+                    gate.forget(channel, fields)
+                    raise refusal(ingest.role, description)
+                broken |= dict.fromkeys(wanted, description)
+        return broken
+
+    def _mind_broken(self, piece: _Piece, broken: dict[int, str], reporter: Reporter) -> None:
+        if own := {time: origin_of(piece.derived[time]).token for time in broken if time in piece.derived}:
+            self._accept_gaps(piece.channel, own)
+        for time, description in broken.items():
+            if (piece.channel, time) not in self._warned:
+                self._warned |= {(piece.channel, other) for other, same in broken.items() if same == description}
+                reporter.warn(f"In the {self.ingest.role} source, {description}. Left out as gaps.")
 
     def _mind_missing(self, inventory: Inventory, piece: _Piece, stored: list[int], reporter: Reporter) -> None:
         archive, step, (channel, times, derived) = self.ingest.archive, self.ingest.step_hours, piece
@@ -200,7 +260,7 @@ class IngestJob(Job):
         problem = inventory.explain(channel, missing, step)
         if empty := [time for time in missing if time in derived]:
             when = "" if channel.variable.static else f" at {describe_times(empty, step)}"
-            problem = f"only missing values for {channel.name}{when}, in {derived[empty[0]][0].copies[0].file}"
+            problem = f"only missing values for {channel.name}{when}, {inventory.why_empty(derived[empty[0]])}"
         problem = f"The {self.ingest.role} source has {problem}."
         if channel.variable.static:
             raise BaguanError(problem)

@@ -3,9 +3,7 @@
 import re
 from functools import cache
 
-from baguan.storage.variables import Variable
-
-GRAVITY = 9.80665
+from baguan.storage.variables import GRAVITY, Variable
 
 # For each unit of the catalogue, other spellings and units with their factor and offset.
 _SAME = (1.0, 0.0)
