@@ -4,15 +4,15 @@ import copy
 import difflib
 import types
 import typing
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from baguan.flows.config import Config, merged
+from baguan.flows.yaml_text import parse_yaml
 from baguan.storage.errors import BaguanError
 from baguan.storage.variables import PAPER_LEVELS, Channel, parse_channels
 from baguan.tasks.forecast.settings import DriverSettings
@@ -28,31 +28,8 @@ _FOR_BAGUAN = "for_baguan"
 _ROLES = ("coarse", "fine", "initial")
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [str(key.value).lower() for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if keys[index] in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
-        return {str(key).lower(): value for key, value in super().construct_mapping(node, deep).items()}
-
-
 def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
-
-
-def _parse(text: bytes | str, where: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BaguanError(f"{where}{line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise BaguanError(f"{where} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
-    except ValueError as error:
-        raise BaguanError(f"{where} holds an impossible date: {error}.") from None
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -98,7 +75,7 @@ def _layers(path: Path, descendants: tuple[Path, ...] = ()) -> list[dict[str, An
     """The settings of the files that it extends, and then its own."""
     if path in descendants:
         raise BaguanError(f"{path} extends itself.")
-    settings = _parse(path.read_bytes(), str(path))
+    settings = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise BaguanError(f"{path} must hold keys and values, such as `root: work`.")
     is_preset = path.parent == _PRESETS
@@ -118,7 +95,7 @@ def _change(assignment: str) -> dict[str, Any]:
         or (key == "start_from" and text not in ("", "null"))
         or (key == "refresh.schedule" and text.startswith("*"))
     )
-    change: Any = text if literal else _parse(text, f"`--set {assignment}`")
+    change: Any = text if literal else parse_yaml(text, f"`--set {assignment}`", key)
     for part in reversed(key.split(".")):
         change = {part: change}
     return _normalised(change, Path.cwd())
@@ -307,7 +284,7 @@ def parse_origin(key: str, option: str, text: str) -> Any:
         else {"source": "files", "paths": text}
     )
     if text.lstrip().startswith("{"):
-        settings = _parse(text, option)
+        settings = parse_yaml(text, option)
     elif text.lower() in CREDITS and not Path(text).exists():
         settings = {"source": text}
     settings = _normalised({"initial": settings}, Path.cwd())["initial"]

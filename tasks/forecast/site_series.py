@@ -16,7 +16,8 @@ from baguan.tasks.forecast.selection import Selection
 from baguan.tasks.forecast.writer import Forecast, States
 from baguan.tasks.observations import cells
 from baguan.tasks.observations.sites import Sites, within
-from baguan.tasks.observations.tables import as_text, read_table
+from baguan.tasks.observations.spreadsheets import write_csv
+from baguan.tasks.observations.tables import read_table
 
 _MOST_SITES = 100_000
 _NAMES = ("site", "name", "site_name", "station", "id", "site_id", "location")
@@ -87,7 +88,7 @@ def write_sites(
     if hourly:
         values = _to_hours(forecast, leads, values, sites, at)
         leads, channels = np.arange(1, leads[-1] + 1), [_hourly_channel(channel) for channel in channels]
-    table = sites.assign(site=sites.site.map(as_text)).merge(pd.DataFrame({"lead_hours": leads}), how="cross")
+    table = sites.merge(pd.DataFrame({"lead_hours": leads}), how="cross")
     times = forecast.start + table.lead_hours.to_numpy()
     table.insert(3, "time", _stamps(times))
     for hours in sorted({forecast.mean_hours or channel.variable.accumulation_hours for channel in channels} - {0}):
@@ -100,6 +101,4 @@ def write_sites(
     labels |= {
         name: forecast.attributes[name] for name in ("start", "data", "boundary") if name in forecast.attributes
     }
-    pd.concat([table, pd.DataFrame(columns | labels)], axis=1).to_csv(
-        path, index=False, float_format="%.7g", encoding="utf-8-sig"
-    )
+    write_csv(pd.concat([table, pd.DataFrame(columns | labels)], axis=1), path, "utf-8-sig")

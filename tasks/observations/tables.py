@@ -115,8 +115,3 @@ def read_table(path: Path, known: Headings, required: Sequence[str]) -> Table:
     cells = pd.DataFrame(list(rows.values()), list(rows), list(places), dtype=str)
     units = {column: plain_heading(header[place])[1] for column, place in places.items()}
     return Table(path, cells, {column: names[place] for column, place in places.items()}, units)
-
-
-def as_text(cell: str) -> str:
-    """For a CSV that we write: a spreadsheet must not run a user's text as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -9,6 +9,7 @@ import torch
 
 from baguan.storage.errors import BaguanError
 from baguan.tasks.jobs import OutputJob
+from baguan.tasks.observations.spreadsheets import csv_bytes
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.superres.coarse import paired_series
@@ -86,9 +87,7 @@ class RobustnessJob(OutputJob):
             for name, values in metrics.items()
         ]
         clean = means.drop_duplicates(keys[:3]).assign(metric="rmse at noise 0", value=means.clean)
-        self.output.write(
-            SCORES, pd.concat([clean[tables[0].columns], *tables]).to_csv(index=False, float_format="%.7g").encode()
-        )
+        self.output.write(SCORES, csv_bytes(pd.concat([clean[tables[0].columns], *tables])))
 
     def _responses(
         self,

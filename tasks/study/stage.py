@@ -10,7 +10,7 @@ import pandas as pd
 from baguan.storage.folder import Folder
 from baguan.tasks.forecast.model_files import CURVE
 from baguan.tasks.jobs import OutputJob
-from baguan.tasks.observations.tables import as_text
+from baguan.tasks.observations.spreadsheets import csv_bytes
 from baguan.tasks.report.numbers import rounded
 from baguan.tasks.report.pages import render
 from baguan.tasks.report.tables import Cell, Table
@@ -125,8 +125,7 @@ class StudyJob(OutputJob):
         if self.study.kind == "scaling" and len(laws := self._laws(summary, reporter)):
             summary = pd.concat([summary, laws], ignore_index=True)
         for name, table in ((RUNS, runs[["variant", "seed", *_KEYS, "value", "steps"]]), (TABLE, summary)):
-            table = table.assign(variant=table.variant.map(as_text), study=self.title, **self.labels)
-            self.output.write(name, table.to_csv(index=False, float_format="%.7g").encode())
+            self.output.write(name, csv_bytes(table.assign(study=self.title, **self.labels)))
         steps = "/".join(map(str, dict.fromkeys(result.steps for result in self.results)))
         seeds = "One seed" if (count := runs.seed.nunique()) == 1 else f"{count} seeds"
         note = f"{seeds} of {steps} optimiser steps, on the {self.labels['period']} period."

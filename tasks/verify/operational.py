@@ -1,6 +1,5 @@
 """Scoring the scheduled forecasts as their analyses arrive."""
 
-import io
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from baguan.tasks.forecast.cycles import FORECAST, FORMAT_VERSION, NOTE, publish
 from baguan.tasks.forecast.supply import Supply
 from baguan.tasks.forecast.writer import read_netcdf
 from baguan.tasks.jobs import Job, State
+from baguan.tasks.observations.spreadsheets import csv_bytes, read_csv_bytes
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.verify.metrics import error_metrics, error_statistics
@@ -48,7 +48,7 @@ _PATIENCE_HOURS = 45 * 24
 def read_operational_scores(operations: Folder) -> pd.DataFrame:
     if not operations.exists(SCORES):
         return pd.DataFrame(columns=_COLUMNS)
-    return pd.read_csv(io.BytesIO(operations.read(SCORES)), dtype={"baguan_model": str})
+    return read_csv_bytes(operations.read(SCORES), dtype={"baguan_model": str})
 
 
 class OperationalScoreJob(Job):
@@ -82,7 +82,7 @@ class OperationalScoreJob(Job):
                     rows += self._rows(start, folder, note, self._truths(start, todo, reporter))
             if rows:
                 scores = pd.concat([scores, pd.DataFrame(rows, columns=_COLUMNS)][scores.empty :])
-                self.operations.write(SCORES, scores.to_csv(index=False, float_format="%.7g").encode())
+                self.operations.write(SCORES, csv_bytes(scores))
                 reporter.info(
                     f"Scored {len({(row[0], row[4]) for row in rows})} more leads in "
                     f"{self.operations.locate(SCORES)}."

@@ -1,6 +1,5 @@
 """The tables of the evaluation, from every model's records."""
 
-import io
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ import pandas as pd
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import to_datetime64
 from baguan.tasks.jobs import OutputJob
-from baguan.tasks.observations.tables import as_text
+from baguan.tasks.observations.spreadsheets import as_text, csv_bytes, read_csv_bytes
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import Climatologies
@@ -48,8 +47,7 @@ Sums = Mapping[str, np.ndarray]
 
 
 def read_scores(job: OutputJob, name: str = SCORES) -> pd.DataFrame:
-    """The basin `NA` stays a name."""
-    return pd.read_csv(io.BytesIO(job.output.read(name)), keep_default_na=False, na_values=[""])
+    return read_csv_bytes(job.output.read(name))
 
 
 def _metrics(subject: Subject, sums: np.ndarray) -> Metrics:
@@ -151,7 +149,11 @@ class ScorecardJob(OutputJob):
         jobs: list[OutputJob] = [*self.scored, *filter(None, [self.analysis]), *self.others]
         labels = [settings.period, str(self.verification.period), self.experiment.data_label]
         tracks = self.analysis and self.analysis.best.output.digest()
+        units = [channel.variable.units for channel in self.experiment.channels]
+        # Named only if there are any, so that just the tables that hold a formula are written again.
+        quoted = {"the quoted units": own} if (own := [one for one in units if as_text(one) != one]) else {}
         return {job.subject: job.output.digest() for job in jobs} | {
+            **quoted,
             "the labels": labels,
             "the best tracks": tracks,
             "the blocks": settings.block_days,
@@ -216,13 +218,12 @@ class ScorecardJob(OutputJob):
         )
         if self.others and name in (SCORES, DIFFERENCES):
             table = pd.concat([table, *(read_scores(other, name) for other in self.others)])
-        self.output.write(name, table.to_csv(index=False, float_format="%.7g").encode())
+        self.output.write(name, csv_bytes(table))
 
     def _write_tracks(self, tracks: pd.DataFrame) -> None:
-        texts = {column: tracks[column].map(as_text) for column in ("sid", "name", "basin")}
         times = {column: to_datetime64(tracks[column].to_numpy()).astype(str) for column in ("start", "time")}
         first = ["model", "sid", "name", "basin", "start", "lead_hours", "time"]
-        self._write(TRACKS, tracks.assign(**texts, **times)[[*first, *tracks.columns.drop(first)]])
+        self._write(TRACKS, tracks.assign(**times)[[*first, *tracks.columns.drop(first)]])
 
     def _write_spectra(self, sums: Mapping[Subject, Sums]) -> None:
         rows, wavelengths = [], wavelengths_km(self.experiment.grid.inside(self.verification.rim))

@@ -308,7 +308,7 @@ def test_a_planted_cyclone_is_scored_by_storm_and_basin(finished):
     assert errors.value.to_dict() == pytest.approx({"forecaster": 341, "perfect": 0}, abs=20) and set(
         errors.starts
     ) == {3}
-    assert set(read_scores(finished.pipeline(*changes).scorecard, TRACKS).name) == {"'=<B>$X^$"}
+    assert set(pd.read_csv(finished.output("scores", *changes).with_name(TRACKS)).name) == {"'=<B>$X^$"}
     page = finished.output("report", *changes).read_text()
     assert "=&lt;B&gt;$X^$" in page and "<B>" not in page
 
