@@ -182,7 +182,8 @@ def export(
     from baguan.flows import handover
     from baguan.flows.terminal import Terminal
 
-    print(f"Exported the model {handover.export(_pipeline(config, changes), out, Terminal())}.\n{out.resolve()}")
+    pipeline = _pipeline(config, changes, read_only=True)
+    print(f"Exported the model {handover.export(pipeline, out, Terminal())}.\n{out.resolve()}")
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`baguan forecast`: from a configuration's model, its promoted one, or an exported file alone."""
 
+import errno
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -22,10 +23,11 @@ from baguan.storage.variables import CATALOGUE, Channel
 from baguan.storage.zarr_layout import ORIGIN
 from baguan.tasks.forecast.ensemble import Pruning
 from baguan.tasks.forecast.exported import FinishedModel, open_exported
+from baguan.tasks.forecast.fitness import Fitness
 from baguan.tasks.forecast.making import Forecasting, attributes_of, checked_states
 from baguan.tasks.forecast.products import ProductWriter, format_of
 from baguan.tasks.forecast.promotion import Promotions
-from baguan.tasks.forecast.rollout import rollout
+from baguan.tasks.forecast.rollout import Given, rollout
 from baguan.tasks.forecast.settings import OperationsSettings, Product
 from baguan.tasks.forecast.supply import Supply, onto
 from baguan.tasks.forecast.writer import Forecast, States
@@ -127,6 +129,8 @@ def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -
         if options.downstream:
             role = "coarse" if options.downstream == "subseasonal" else "fine"
             supply = Supply(getattr(config, role), about.grid, supply.inputs, pipeline.surroundings(role))
+        if pipeline.read_only:
+            supply = replace(supply, around=replace(supply.around, scratch=scratch))
         return Forecasting(model, supply, driver or config.boundary.forecasts, config.runtime)
     if not options.model or options.model == PROMOTED:
         raise BaguanError("Give a CONFIG, or an exported model with `--model FILE`.")
@@ -159,6 +163,24 @@ def make_forecast(
         "--sites": product.sites,
     }
     require_harmless(out, pipeline.config if pipeline else None, inputs)
+    try:
+        return _write_forecast(pipeline, init, lead, out, reporter, options, product)
+    except OSError as error:
+        # Only trying shows whether a root may be written to: it may be a bucket, or partly another user's.
+        if not pipeline or not (isinstance(error, PermissionError) or error.errno == errno.EROFS):
+            raise
+    return _write_forecast(Pipeline(pipeline.config, read_only=True), init, lead, out, reporter, options, product)
+
+
+def _write_forecast(
+    pipeline: Pipeline | None,
+    init: str,
+    lead: str,
+    out: Path,
+    reporter: Reporter,
+    options: Options,
+    product: Product,
+) -> int:
     with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
         forecasting = forecasting_of(pipeline, options, Path(scratch))
         about, operations = (
@@ -171,17 +193,29 @@ def make_forecast(
         if pipeline and options.downstream == "subseasonal":
             writer.write(out, *_fortnights(pipeline, forecasting, start, reporter))
             return start
-        if pipeline and options.downstream == "regional" and (job := pipeline.recipe.regional):
-            coarse = Supply(
-                pipeline.config.coarse,
-                pipeline.experiment.grid,
-                forecasting.supply.inputs,
-                pipeline.surroundings("coarse"),
-            )
-            inner = forecasting.model.ensemble(forecasting.runtime).models[6]
-            given = job.outer_model().tokens_for(inner, about.grid, coarse.series([start], reporter).read([start]))
+        if pipeline and options.downstream == "regional":
+            given = _outer_tokens(pipeline, forecasting, start, reporter)
         writer.write(out, *forecasting(start, hours, reporter, options.members, given))
     return start
+
+
+def _outer_tokens(pipeline: Pipeline, forecasting: Forecasting, start: int, reporter: Reporter) -> Given:
+    """For the regional model, from the coarse one, which is held to the same checks."""
+    assert pipeline.recipe.regional is not None
+    outer, supply = pipeline.recipe.regional.outer_model(), forecasting.supply
+    coarse = Supply(pipeline.config.coarse, outer.grid, supply.inputs, replace(supply.around, role="coarse"))
+    fitness = Fitness.of(
+        outer.model, pipeline.channels, outer.grid, pipeline.config.catalogue(), "The coarse forecast"
+    )
+    initial = fitness.start(
+        coarse.series([start], reporter).read([start]), f"The coarse analysis of {format_time(start)}"
+    )
+    return outer.tokens_for(
+        forecasting.model.ensemble(forecasting.runtime).models[6],
+        forecasting.model.about.grid,
+        initial,
+        lambda state, times: fitness.require(state, int(times[0]) - start),
+    )
 
 
 def _fortnights(
@@ -193,7 +227,12 @@ def _fortnights(
     about, models = forecasting.model.about, forecasting.model.ensemble(forecasting.runtime).models
     before = np.arange(start - FORTNIGHT_HOURS + 6, start + 1, 6)
     series = Fortnights.of(pipeline.statistics, forecasting.supply.series(before, reporter, pipeline.channels))
-    initial, limits = series.read([start]), torch.tensor([channel.variable.limits for channel in about.channels])
+    moments = pipeline.statistics.normalisation[:2]
+    fitness = Fitness.of(
+        models[min(models)], about.channels, about.grid, pipeline.config.catalogue(), moments=moments
+    )
+    initial = fitness.start(series.read([start]), f"The mean of the two weeks up to {format_time(start)}")
+    limits = torch.tensor([channel.variable.limits for channel in about.channels])
     anomalies = {lead: next(rollout(model, initial, np.array([start]), 1)).cpu() for lead, model in models.items()}
     means = (
         (one + torch.from_numpy(series.normal(start + lead))).clamp(*limits.T[:, :, None, None])
@@ -202,7 +241,7 @@ def _fortnights(
     forecast = Forecast(
         about.channels, about.grid, start, attributes_of(forecasting.model, start), mean_hours=FORTNIGHT_HOURS
     )
-    return forecast, checked_states(list(models), means, models[min(models)].valid, False, reporter)
+    return forecast, checked_states(list(models), means, fitness, False, reporter)
 
 
 def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:

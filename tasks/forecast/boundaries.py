@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from baguan.models.forcing import rim_mask
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time
 from baguan.tasks.forecast.ensemble import mean_of
 from baguan.tasks.forecast.exported import open_exported
+from baguan.tasks.forecast.fitness import Fitness
+from baguan.tasks.forecast.holes import completed, interpolated_with_holes
 from baguan.tasks.forecast.rollout import Given
 from baguan.tasks.forecast.settings import DrivingModelSettings, ForecastFilesSettings
 from baguan.tasks.forecast.supply import NotPublished, Supply, onto
@@ -25,7 +28,6 @@ from baguan.tasks.ingest.stage import wanted_fields
 from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.settings import Runtime
-from baguan.tasks.superres.coarse import fill_missing, interpolate
 
 # The last step of IFS forecasts from 00 and 12 UTC, and of those in between.
 _OPEN_DATA_HOURS = {0: 360, 6: 144}
@@ -38,9 +40,9 @@ def default_driver(initial: Any) -> Any:
     return initial if isinstance(initial, OpenDataSettings) else None
 
 
-def _regridded(field: np.ndarray, theirs: Grid, ours: Grid) -> np.ndarray:
+def _regridded(field: np.ndarray, theirs: Grid, ours: Grid, valid: np.ndarray) -> np.ndarray:
     if theirs.lat_step > 1.01 * ours.lat_step or theirs.lon_step > 1.01 * ours.lon_step:
-        return interpolate(fill_missing(np.array(field)[None], theirs.periodic)[0], theirs, ours)
+        return interpolated_with_holes(field, theirs, ours, has_coast=not valid.all())
     return (
         field
         if theirs == ours
@@ -50,11 +52,16 @@ def _regridded(field: np.ndarray, theirs: Grid, ours: Grid) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Rim:
-    """For a forecast from `start` that steps to each of `times`. All is fetched before the model runs."""
+    """For a forecast from `start` that steps to each of `times`. All is fetched before the model runs.
+
+    `valid` (channels, rows, cols) is where the model has values, and `width` is its rim's.
+    """
 
     supply: Supply
     start: int
     times: Sequence[int]
+    valid: np.ndarray
+    width: int
     runtime: Runtime
     reporter: Reporter
 
@@ -71,6 +78,11 @@ class Rim:
                     f"{unpublished} This model needs a forecast at its rim: give `--boundary`."
                 ) from None
             states, label = self._analyses()
+        grid, cure = self.supply.grid, "Mend it, or give another with `--boundary` or `boundary.forecasts`."
+        rim = rim_mask(grid.shape, self.width).numpy()
+        for time, state in zip(self.times, states, strict=True):
+            what = f"At +{time - self.start} h the boundary, from {label},"
+            completed(state, self.supply.inputs, self.valid, grid, what, cure, rim)
         return lambda times: torch.from_numpy(states[[self.times.index(int(times[0]))]]), label
 
     def _analyses(self) -> tuple[np.ndarray, str]:
@@ -102,9 +114,10 @@ class Rim:
                 raise NotPublished(
                     f"{what} no {channel.name} at +{lacking[0] - self.start} h from {format_time(self.start)}."
                 )
+            index = self.supply.inputs.index(channel)
             for time, field in fields.items():
-                states[self.times.index(time), self.supply.inputs.index(channel)] = _regridded(
-                    field, inventory.grid, self.supply.grid
+                states[self.times.index(time), index] = _regridded(
+                    field, inventory.grid, self.supply.grid, self.valid[index]
                 )
 
     def _from_files(self, patterns: Sequence[str], states: np.ndarray) -> None:
@@ -127,7 +140,7 @@ class Rim:
                 "start."
             )
         wanted = wanted_fields(self.supply.inputs, np.array(self.times))
-        around = replace(self.supply.around, role="boundary", wanted=wanted, refreshing=True)
+        around = replace(self.supply.writable, role="boundary", wanted=wanted, refreshing=True)
         source = OpenDataForecast(onto(settings, self.supply.grid), around, self.start)
         if lacking := [channel.name for channel in wanted if not source.offers(channel)]:
             raise BaguanError(
@@ -153,14 +166,22 @@ class Rim:
                 raise BaguanError(f"The driving model {path} {problem}. Choose another.")
         inputs = [channel for channel in about.channels if not channel.variable.output_only]
         outer = Supply(onto(supply.settings, about.grid), about.grid, inputs, supply.around)
-        initial, leads = (
-            outer.series([self.start], self.reporter).read([self.start]),
-            [t - self.start for t in self.times],
+        ensemble, catalogue = model.ensemble(self.runtime), supply.around.recogniser.catalogue
+        fitness = Fitness.of(
+            ensemble.models[min(model.files)], about.channels, about.grid, catalogue, f"The driving model {path}"
         )
-        for ours, members in zip(
-            states, model.ensemble(self.runtime).forecast(initial, np.array([self.start]), leads), strict=True
+        initial = fitness.start(
+            outer.series([self.start], self.reporter).read([self.start]),
+            f"The analysis of {format_time(self.start)} for the driving model",
+        )
+        leads = [time - self.start for time in self.times]
+        for ours, lead, members in zip(
+            states, leads, ensemble.forecast(initial, np.array([self.start]), leads), strict=True
         ):
+            fitness.require(members[:, 0], lead)
             theirs = mean_of(members)[0].cpu().numpy()
             for index, channel in enumerate(supply.inputs):
-                ours[index] = _regridded(theirs[names.index(channel.name)], about.grid, supply.grid)
+                ours[index] = _regridded(
+                    theirs[names.index(channel.name)], about.grid, supply.grid, self.valid[index]
+                )
         return f"the forecast of the Baguan model {model.id}"

@@ -33,7 +33,8 @@ def published(operations: Folder, since: int) -> dict[int, Folder]:
 
 
 class CycleJob(Job):
-    """Forecasts from the newest cycle that has arrived. It fails if the one that is due does not come in time."""
+    """Forecasts from the newest cycle that has arrived. It fails if the one that is due does not come in time,
+    or if a forecast cannot be made, and records that cycle as missed."""
 
     stage, name = Stage.INGEST, "forecast"
 
@@ -63,10 +64,12 @@ class CycleJob(Job):
                 worked |= self._publish_newest(reporter)
         return worked
 
+    def _record_missed(self, start: int, waited: str, cause: str) -> None:
+        note = {"format": FORMAT_VERSION, "start": format_time(start), "waited": waited, "cause": cause}
+        (self.operations / "missed").write_json(f"{format_time(start)}.json", note)
+
     def _missed(self) -> BaguanError:
-        waited = f"{self.settings.wait_minutes:g} minutes"
-        note = {"format": FORMAT_VERSION, "start": format_time(self.due), "waited": waited, "cause": self._obstacle}
-        (self.operations / "missed").write_json(f"{format_time(self.due)}.json", note)
+        self._record_missed(self.due, waited := f"{self.settings.wait_minutes:g} minutes", self._obstacle)
         return BaguanError(
             f"The cycle of {format_time(self.due)} is missed, after waiting {waited}. {self._obstacle}"
         )
@@ -83,6 +86,12 @@ class CycleJob(Job):
                 return True
             except NotPublished as error:
                 self._obstacle = str(error) if start >= self.due else self._obstacle
+            except Exception as error:
+                (self.operations / "unfinished").delete_all()
+                self._record_missed(start, "0 minutes", str(error) or repr(error))
+                if isinstance(error, BaguanError):
+                    raise BaguanError(f"The cycle of {format_time(start)} is missed. {error}") from None
+                raise
         return False
 
     def _publish(self, start: int, reporter: Reporter) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time
 from baguan.tasks.forecast.boundaries import Rim
 from baguan.tasks.forecast.ensemble import mean_of, routes_to
 from baguan.tasks.forecast.exported import FinishedModel
+from baguan.tasks.forecast.fitness import Fitness
 from baguan.tasks.forecast.rollout import Given
 from baguan.tasks.forecast.supply import Supply
 from baguan.tasks.forecast.writer import Forecast, States
@@ -26,12 +26,11 @@ def attributes_of(model: FinishedModel, start: int) -> dict[str, Any]:
 
 
 def checked_states(
-    leads: Sequence[int], states: Iterable[Tensor], valid: Tensor, members: bool, reporter: Reporter
+    leads: Sequence[int], states: Iterable[Tensor], fitness: Fitness, members: bool, reporter: Reporter
 ) -> States:
     """From (members, channels, rows, cols) at each lead."""
     for done, (hours, state) in enumerate(zip(leads, states, strict=True), start=1):
-        if not all((member.isfinite() | ~valid.to(member.device)).all() for member in state):
-            raise BaguanError(f"The forecast blew up after {hours} h. Choose a shorter lead.")
+        fitness.require(state, hours)
         yield hours, (state if members else mean_of(state)).cpu().numpy()
         reporter.progress(done, len(leads))
 
@@ -52,16 +51,22 @@ class Forecasting:
         model, about, step = self.model, self.model.about, min(self.model.files)
         leads, attributes = list(range(step, lead_hours + 1, step)), attributes_of(model, start)
         analyses = self.supply.series([start], reporter)
-        if about.architecture.boundary_width:
-            rim = Rim(self.supply, start, [start + lead for lead in leads], self.runtime, reporter)
+        ensemble, catalogue = model.ensemble(self.runtime), self.supply.around.recogniser.catalogue
+        fitness = Fitness.of(ensemble.models[step], about.channels, about.grid, catalogue)
+
+        # Read each time, since a state that is kept alive may be gigabytes.
+        def initial() -> np.ndarray:
+            return fitness.start(analyses.read([start]), f"The analysis of {format_time(start)}")
+
+        if width := about.architecture.boundary_width:
+            initial()  # A start that will be refused must not wait for the rim's download.
+            times, valid = [start + lead for lead in leads], fitness.valid.cpu().numpy()
+            rim = Rim(self.supply, start, times, valid, width, self.runtime, reporter)
             given, attributes["boundary"] = rim.given_by(self.driver)
         most = max(map(len, routes_to(lead_hours, list(model.files), model.pruning).values())) if members else None
 
         def states() -> Iterator[tuple[int, np.ndarray]]:
-            ensemble = model.ensemble(self.runtime)
-            made = (one[:, 0] for one in ensemble.forecast(analyses.read([start]), np.array([start]), leads, given))
-            yield from checked_states(leads, made, ensemble.models[step].valid, members, reporter)
+            made = (one[:, 0] for one in ensemble.forecast(initial(), np.array([start]), leads, given))
+            yield from checked_states(leads, made, fitness, members, reporter)
 
-        return Forecast(
-            about.channels, about.grid, start, attributes, most, initial=lambda: analyses.read([start])[0]
-        ), states()
+        return Forecast(about.channels, about.grid, start, attributes, most, initial=lambda: initial()[0]), states()

@@ -1,5 +1,6 @@
 """What a regional model takes from the coarse one around it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,9 +26,18 @@ class OuterModel:
     model: Forecaster
     grid: Grid
 
-    def tokens_for(self, inner: Forecaster, inner_grid: Grid, initial: np.ndarray) -> Given:
+    def tokens_for(
+        self,
+        inner: Forecaster,
+        inner_grid: Grid,
+        initial: np.ndarray,
+        watch: Callable[[Tensor, np.ndarray], None] | None = None,
+    ) -> Given:
         """Runs the coarse model alongside from its `initial` states. The tokens from which it makes each next state
-        are interpolated to the regional model's: (starts, down, across, width)."""
+        are interpolated to the regional model's: (starts, down, across, width).
+
+        `watch` is shown each of its states, with their times.
+        """
         model, state = self.model, torch.from_numpy(initial).to(self.model.mean.device)
         ours, theirs = _token_grid(self.grid, model.network.shape), _token_grid(inner_grid, inner.network.shape)
         rows, cols = map(torch.from_numpy, ours.positions_of(theirs))
@@ -40,6 +50,8 @@ class OuterModel:
             day, hour = calendar(times - model.lead_hours, state.device)
             tokens = model.network.encode(model.normalised(state, day, hour), day, hour)
             state = model.constrain(model.next_state(state, tokens))
+            if watch:
+                watch(state, times)
             return bicubic(tokens.movedim(-1, 1), rows, cols, self.grid.periodic).movedim(1, -1)
 
         return given

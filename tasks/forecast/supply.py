@@ -8,6 +8,7 @@ import numpy as np
 
 from baguan.storage.archive import Archive
 from baguan.storage.errors import BaguanError
+from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Times, describe_times, format_time, now
 from baguan.storage.series import Series
@@ -34,7 +35,8 @@ def onto(settings: Any, grid: Grid) -> Any:
 
 @dataclass(frozen=True)
 class Supply:
-    """Each call looks at the source afresh. What is fetched stays in an archive under the root of `around`."""
+    """Each call looks at the source afresh. What is fetched stays in an archive under the root of `around`,
+    or under its scratch folder if the root is read-only."""
 
     settings: Any
     grid: Grid
@@ -45,6 +47,18 @@ class Supply:
         around = replace(self.around, wanted=wanted_fields(channels, np.asarray(times)), refreshing=tolerant)
         source = open_source(self.settings.model_copy(update={"allow_gaps": tolerant}), around)
         return (Refresh if tolerant else Ingest)(source, around, tolerant)
+
+    @property
+    def writable(self) -> Surroundings:
+        around = self.around
+        return replace(around, root=Folder(str(around.scratch)), read_only=False) if around.read_only else around
+
+    def _fillable(self, channels: Sequence[Channel], times: Times, tolerant: bool = False) -> Ingest:
+        """A read-only root still serves the times that it holds."""
+        ingest = self._ingest(channels, times, tolerant)
+        if self.around.read_only and ingest.lacking():
+            return replace(self, around=self.writable)._ingest(channels, times, tolerant)
+        return ingest
 
     def _on_our_grid(self, ingest: Ingest) -> Archive:
         if ingest.archive.grid != self.grid:
@@ -86,8 +100,8 @@ class Supply:
 
     def series(self, times: Times, reporter: Reporter, channels: Sequence[Channel] | None = None) -> Series:
         """Raises unless it has them all."""
-        ingest = self._ingest(channels or self.inputs, times)
         try:
+            ingest = self._fillable(channels or self.inputs, times)
             archive = self._on_our_grid(ingest)
             ingest.check(reporter)
         except BaguanError as error:
@@ -100,7 +114,7 @@ class Supply:
 
     def gather(self, channels: Sequence[Channel], times: Times, reporter: Reporter) -> Archive:
         """Fetch what there is of these times, none of them later than `latest`."""
-        ingest = self._ingest(channels, times, tolerant=True)
+        ingest = self._fillable(channels, times, tolerant=True)
         archive = self._on_our_grid(ingest)
         if not isinstance(ingest.source, FilesSource):
             ingest.check(reporter)

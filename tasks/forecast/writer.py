@@ -1,6 +1,8 @@
 """A forecast as a CF dataset in NetCDF or zarr, written a lead at a time."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import contextlib
+import shutil
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
+from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import to_datetime, to_datetime64, to_hours
 from baguan.storage.variables import Channel
@@ -97,15 +100,28 @@ def write_zarr(path: Path, forecast: Forecast, states: States) -> None:
     consolidate(path)
 
 
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    """The NetCDF library loses the system's reason for a failed write, or calls it a lack of permission."""
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        raise BaguanError(
+            f"There is no room on the disk for {path.name}, or the disk has failed ({error}; "
+            f"{shutil.disk_usage(path.parent).free:,} bytes are free). Make room, or write it elsewhere."
+        ) from None
+
+
 def write_netcdf(path: Path, forecast: Forecast, states: States) -> None:
     for index, (lead, state) in enumerate(states):
         dataset = forecast.dataset(lead, state)
         if index == 0:
             for data in dataset.data_vars.values():
                 data.encoding |= {"zlib": True, "complevel": 1}
-            dataset.to_netcdf(path, unlimited_dims=["time"], encoding=_clocks(dataset, forecast.start))
+            with _explained(path):
+                dataset.to_netcdf(path, unlimited_dims=["time"], encoding=_clocks(dataset, forecast.start))
             continue
-        with netCDF4.Dataset(path, "a") as file:
+        with _explained(path), netCDF4.Dataset(path, "a") as file:
             for name, one in dataset.variables.items():
                 if "time" in one.dims:
                     file[str(name)][index] = (

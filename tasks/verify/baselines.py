@@ -13,8 +13,9 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, format_time
 from baguan.storage.series import Series
-from baguan.storage.variables import Channel
+from baguan.storage.variables import CATALOGUE, Channel
 from baguan.tasks.experiment import Experiment
+from baguan.tasks.forecast.holes import interpolated_with_holes
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.forecast_files import ForecastFiles, reading_grid
 from baguan.tasks.ingest.inventory import Inventory
@@ -147,10 +148,23 @@ class OutsideForecast(Predictor):
                 ) from None
             yield self._on_our_grid(fields, start, lead, models) if fields else None
 
+    def _require_whole(self, channel: Channel, field: np.ndarray, start: int, lead: int) -> None:
+        """Missing points take the nearest value, which suits a coast and a regional model's rim, but no hole."""
+        variable, grid, ours = channel.variable, self._survey[0], self.experiment.grid
+        if variable.sea_only or variable.output_only or variable.name not in CATALOGUE or not np.isnan(field).any():
+            return
+        if grid == ours or np.isnan(interpolated_with_holes(field, grid, ours, has_coast=False)).any():
+            raise BaguanError(
+                f"`{self.key}` has missing values of {channel.name} on our grid at +{lead} h from "
+                f"{format_time(start)}, so it cannot be scored on the same points. Mend or remove that forecast."
+            )
+
     def _on_our_grid(
         self, fields: dict[Channel, np.ndarray], start: int, lead: int, models: LoadedModels
     ) -> np.ndarray:
         experiment, (grid, channels) = self.experiment, self._survey
+        for channel, field in fields.items():
+            self._require_whole(channel, field, start, lead)
         fields = {
             channel: fill_missing(np.array(field)[None], grid.periodic)[0] for channel, field in fields.items()
         }

@@ -230,8 +230,11 @@ def test_a_promoted_model_outlives_experiments_and_cleaning_and_can_be_rolled_ba
         return operations_of(operating.pipeline(*changes))[0].forecasting.model.id
 
     other = "forecaster.rollout.steps=3"
+    written = operating.config.read_text()
+    operating.config.write_text(written.replace("horizon: 3", "horizon: 2"))
+    Cleaning(operating.pipeline()).remove()
+    operating.config.write_text(written)
     operating.run(other, until=Stage.ROLLOUT)
-    Cleaning(operating.pipeline(other)).remove()
     assert operating.pipeline().recipe.final.state() == "pending" and in_use(other) == operating.pinned
     assert handover.promote(operating.pipeline(other), Recorder()) == in_use() != operating.pinned
     assert operating.pinned in baguan("promote", operating.config, "--rollback").stdout
