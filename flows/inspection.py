@@ -15,11 +15,12 @@ from baguan.storage.periods import describe_times, format_time
 from baguan.storage.variables import CATALOGUE
 from baguan.tasks.forecast.exported import is_exported, open_exported, read_entry
 from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS, Description
-from baguan.tasks.ingest.fields import Field, Recogniser
+from baguan.tasks.ingest.fields import Field, Recogniser, describe_held
 from baguan.tasks.ingest.geometry import UnusableGrid
 from baguan.tasks.ingest.raw import RawFile, scan_path
 from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.user_files import matching
+from baguan.tasks.ingest.zarr_chunks import as_filled
 from baguan.tasks.report.numbers import rounded
 from baguan.tasks.training.samples import spread
 
@@ -102,7 +103,9 @@ def _raw(pattern: str) -> Iterator[str]:
         yield f"  {name}" + f"_{level}" * bool(level)
         yield from _raw_variable(located, units)
     if not found:
-        yield "  No variable of Baguan's catalogue can be used. Others can be declared under `custom_variables`."
+        yield "  No variable of Baguan's catalogue can be used. See `names` and `custom_variables`."
+    if held := list(dict.fromkeys(name for file in files for name in file.scan.held)):
+        yield f"  Names in the files: {describe_held(held, most=200)}"
     for file in files:
         yield from (
             f"  Unusable: {name + ' in ' if name else ''}{file.label} {reason}."
@@ -126,7 +129,9 @@ def _raw_variable(located: Sequence[tuple[RawFile, Field]], units: str) -> Itera
     ):
         yield f"    sums    over {_some([f'{hours} h' for hours in periods])}"
     sampled = grouped(located[index] for index in spread(np.arange(len(located)), _SAMPLED_FIELDS))
-    values = [array for file, own in sampled.items() for _, array in file.read(own)]
+    values = [
+        as_filled(array, file.fill_of(field)) for file, own in sampled.items() for field, array in file.read(own)
+    ]
     yield f"    range   {_range(values, units, len(located))}"
     lead, provisional = max(field.lead for field in fields), sum(field.provisional for field in fields)
     notes = [f"forecasts up to +{lead} h"] * bool(lead) + [f"{provisional} provisional (ERA5T)"] * bool(provisional)

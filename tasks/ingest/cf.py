@@ -1,19 +1,20 @@
 """NetCDF files and zarr stores, in the layouts that the CDS, cfgrib and CF tools write."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
 
-from baguan.storage.periods import to_datetime64
 from baguan.tasks.ingest import cf_axes
 from baguan.tasks.ingest.cf_accumulations import inferred_starts, stated_starts
-from baguan.tasks.ingest.fields import ENSEMBLE, MONTHLY, Field, Match, Recogniser, Scan
+from baguan.tasks.ingest.cf_meaning import is_orography, objection, recognise
+from baguan.tasks.ingest.fields import Field, Match, Recogniser, Scan
 from baguan.tasks.ingest.geometry import UnusableGrid
+from baguan.tasks.ingest.places import Place
+from baguan.tasks.ingest.units import conversion
+from baguan.tasks.ingest.zarr_chunks import as_filled, fill_of
 
-_MEMBER_NAMES = ("number", "realization", "member", "ensemble", "ens")
 _BATCH_BYTES = 200e6
 
 
@@ -21,36 +22,43 @@ class _Refusal(Exception):
     """The message completes a sentence that begins with the file's name."""
 
 
-def recognise(dataset: xr.Dataset, recogniser: Recogniser) -> dict[str, Match]:
-    """The data variables that we know, by their names and failing that by their attributes."""
-    named = {str(name): match for name in dataset.data_vars if (match := recogniser.by_name(str(name)))}
-    # A derived variable, such as an anomaly, often keeps the attributes of the one beside it.
-    taken = {match.variable.parameter for match in named.values()}
-    for name, data in dataset.data_vars.items():
-        if "GRIB_paramId" in data.attrs:
-            match = recogniser.by_id(int(data.attrs["GRIB_paramId"]))
-        else:
-            match = recogniser.by_name(str(data.attrs.get("long_name", "")))
-        if match and name not in named and match.variable.parameter not in taken:
-            named[str(name)] = match
-    return named
-
-
-def scan_dataset(dataset: xr.Dataset, recogniser: Recogniser, skip_padding: bool = True) -> Scan:
-    """Skipping the empty fields that pad some layouts means reading all of such a variable."""
-    scan = Scan()
-    for name, match in recognise(dataset, recogniser).items():
-        try:
-            _add(dataset, name, match, recogniser, scan, skip_padding)
-        except (_Refusal, UnusableGrid) as refusal:
-            scan.refuse(match.variable.parameter, str(refusal))
+def scan_dataset(
+    dataset: xr.Dataset, recogniser: Recogniser, skip_padding: bool = True, whole: Mapping[str, Match] | None = None
+) -> Scan:
+    """Skipping the empty fields that pad some layouts means reading all of such a variable. If the data set is
+    part of a larger one, `whole` is what was recognised in that."""
+    scan, matches = Scan(held=list(map(str, dataset.data_vars))), whole or recognise(dataset, recogniser)
+    for name in (name for name in scan.held if name in matches):
+        for match, chosen in _by_height(dataset[name], matches[name], recogniser):
+            try:
+                if match.doubt:
+                    raise _Refusal(match.doubt)
+                _add(dataset, name, {**matches, name: match}, chosen, recogniser, scan, skip_padding)
+            except (_Refusal, UnusableGrid) as refusal:
+                scan.refuse(match.variable.parameter, str(refusal))
     return scan
 
 
+def _by_height(data: xr.DataArray, match: Match, recogniser: Recogniser) -> list[tuple[Match, dict[str, int]]]:
+    """A wind on several heights is several variables, each at one index of that dimension."""
+    heights = cf_axes.heights(data) if match.variable.on_levels else None
+    if heights is None or heights.size == 1:
+        return [(match, {})]
+    placed = (recogniser.at(match, Place("m", height)) for height in heights.values.tolist())
+    return [(one, {str(heights.dims[0]): index}) for index, one in enumerate(placed) if one]
+
+
 def _add(
-    dataset: xr.Dataset, name: str, match: Match, recogniser: Recogniser, scan: Scan, skip_padding: bool
+    dataset: xr.Dataset,
+    name: str,
+    matches: Mapping[str, Match],
+    chosen: Mapping[str, int],
+    recogniser: Recogniser,
+    scan: Scan,
+    skip_padding: bool,
 ) -> None:
-    data, variable = dataset[name], match.variable
+    data, match = dataset[name], matches[name]
+    variable, fill, units = match.variable, fill_of(data), str(data.attrs.get("units", "")) or match.units
     plane, geometry = cf_axes.horizontal(data)
     sizes = {str(dim): size for dim, size in data.sizes.items() if dim not in plane}
     indices = list(np.ndindex(*sizes.values()))
@@ -58,7 +66,7 @@ def _add(
         return
 
     def read(position: int) -> np.ndarray:
-        return data.variable.isel(dict(zip(sizes, indices[position], strict=True))).values
+        return as_filled(data.variable.isel(dict(zip(sizes, indices[position], strict=True))).values, fill)
 
     def per_field(values: xr.Variable) -> np.ndarray:
         return values.set_dims(sizes).transpose(*sizes).values.ravel()
@@ -67,36 +75,48 @@ def _add(
     levels = cf_axes.pressure_levels(data) if variable.on_levels else None
     if variable.on_levels and levels is None and not match.level:
         # ERA5 calls the orography `z` too. Unlike a pressure level, it does not change.
-        if variable.name != "z" or not np.allclose(read(0), read(-1), rtol=0, atol=5, equal_nan=True):
-            raise _Refusal(f"has '{name}' without pressure levels; add the coordinate, or name it like z_500")
+        if variable.name != "z" or not np.allclose(first := read(0), read(-1), rtol=0, atol=5, equal_nan=True):
+            raise _Refusal(_without_levels(name, variable.name))
+        others = [other.variable for key, other in matches.items() if key != name]
+        factor, _ = conversion(units, variable) or (1, 0)
+        if len(indices) == 1 and not is_orography(factor * first, geometry.own_grid, others):
+            raise _Refusal(_without_levels(name, variable.name))
         variable = recogniser.catalogue["z_surface"]
     expver = data.coords["expver"].variable if "expver" in data.coords else xr.Variable((), 1)
+    if not variable.static and (reason := objection(dataset, data, variable, times)):
+        raise _Refusal(reason)
+    explained = {*chosen, *(dim for axis in (times, levels, expver) if axis is not None for dim in axis.dims)}
+    unknown = [dim for dim, size in sizes.items() if size > 1 and dim not in explained]
     if variable.static:
         indices = [next((index for i, index in enumerate(indices) if not np.isnan(read(i)).all()), indices[0])]
-        chosen = dict(zip(sizes, indices[0], strict=True))
-        time = None if times is None else int(times.isel(chosen, missing_dims="ignore"))
+        first_field = dict(zip(sizes, indices[0], strict=True))
+        # Members and undecoded times repeat a static field; levels, as of CMIP's cloud `cl`, do not.
+        if unknown and not np.array_equal(read(0), data.isel(first_field | {unknown[0]: -1}), equal_nan=True):
+            raise _Refusal(f"has '{name}' changing along '{unknown[0]}', which {variable.name} does not")
+        time = None if times is None else int(times.isel(first_field, missing_dims="ignore"))
         place = (name, *indices[0])
-        units = str(data.attrs.get("units", ""))
         scan.fields.append(Field(variable.name, None, time, None, 0, False, units, len(scan.geometries), place))
         scan.geometries.append(geometry)
         return
-    times = _checked_times(dataset, data, times)
-    explained = {dim for axis in (times, levels, expver) if axis is not None for dim in axis.dims}
-    if unknown := [dim for dim, size in sizes.items() if size > 1 and dim not in explained]:
+    if unknown:
         raise _Refusal(f"has '{name}' along the unknown dimension '{unknown[0]}'")
 
+    assert times is not None
     valid = per_field(times)
     level = per_field(levels if levels is not None else xr.Variable((), match.level or 0))
     usable = (valid == np.round(valid)) & (level == np.round(level))
     if skip_padding and (times.ndim > 1 or "expver" in sizes):
-        usable &= per_field(data.variable.notnull().any(plane))
+        usable &= per_field(xr.Variable(data.dims, ~np.isnan(as_filled(data.values, fill))).any(plane))
+    for dim, index in chosen.items():
+        usable &= per_field(xr.Variable(dim, np.arange(sizes[dim]) == index))
     kept = np.flatnonzero(usable)
     valid, level = valid[kept].astype(np.int64), level[kept].astype(np.int64)
     lead = None if leads is None else per_field(leads)[kept].astype(np.int64)
     provisional = np.isin(per_field(expver)[kept].astype(str), ("5", "5.0", "0005"))
     starts: list[int | None] = [None] * len(kept)
     if variable.accumulation_hours and len(kept):
-        stated = times - match.hours if match.hours else stated_starts(dataset, data, times)
+        stated = stated_starts(dataset, data, times)
+        stated = times - match.hours if stated is None and match.hours else stated
         ecmwf = "GRIB_paramId" in data.attrs or "grib_to_netcdf" in str(dataset.attrs.get("history"))
         step = geometry.own_grid.lat_step
         found = per_field(stated)[kept] if stated is not None else None
@@ -108,7 +128,7 @@ def _add(
                 "attribute such as `accumulation_hours = 6`"
             )
         starts = found.astype(np.int64).tolist()
-    units, number = str(data.attrs.get("units", "")), len(scan.geometries)
+    number = len(scan.geometries)
     scan.geometries.append(geometry)
     lead_list = [0] * len(kept) if lead is None else lead.tolist()
     rows = zip(kept.tolist(), level.tolist(), valid.tolist(), starts, lead_list, provisional.tolist(), strict=True)
@@ -118,26 +138,12 @@ def _add(
     ]
 
 
-def _checked_times(dataset: xr.Dataset, data: xr.DataArray, times: xr.Variable | None) -> xr.Variable:
-    """The valid times, if the variable is one analysis at single moments."""
-    members = any(data.sizes.get(name, 1) > 1 for name in _MEMBER_NAMES)
-    if members or data.attrs.get("GRIB_dataType") in ("pf", "cf", "em", "es"):
-        raise _Refusal(ENSEMBLE)
-    if int(data.attrs.get("GRIB_totalNumber", 0)) > 1:
-        raise _Refusal(ENSEMBLE)
-    if (
-        re.search(r'"(moda|mnth|edmo|edmm)"', str(dataset.attrs.get("history")))
-        or str(data.attrs.get("GRIB_stepType")).startswith("avg")
-        or re.search(r"time: *mean", str(data.attrs.get("cell_methods")))
-        or (times is None and "date" in data.dims)
-    ):
-        raise _Refusal(MONTHLY)
-    if times is None:
-        raise _Refusal(f"has no time coordinate in the standard calendar for '{data.name}'")
-    moments = to_datetime64(np.unique(np.nan_to_num(times.values)))
-    if len(moments) > 1 and (moments == moments.astype("datetime64[M]")).all():
-        raise _Refusal(MONTHLY)
-    return times
+def _without_levels(name: str, ours: str) -> str:
+    surface = {"z": "z_surface", "t": "t2m", "u": "u10", "v": "v10"}.get(ours)
+    return (
+        f"has '{name}' without pressure levels; add the coordinate, or say what it is with "
+        f"`names: {{{name}: {ours}_500}}`" + f" or `names: {{{name}: {surface}}}`" * bool(surface)
+    )
 
 
 def read_dataset(dataset: xr.Dataset, fields: Sequence[Field]) -> Iterator[tuple[Field, np.ndarray]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from baguan.tasks.ingest.cf_axes import hours
+from baguan.tasks.ingest.cf_axes import time_bounds
 
 _PAIRS_TRIED = 36
 # So many rises without a fall cannot be hourly sunshine or rain.
@@ -39,13 +39,10 @@ def stated_starts(dataset: xr.Dataset, data: xr.DataArray, times: xr.Variable) -
     """The starts of the periods, where an attribute or the time bounds give them."""
     if "accumulation_hours" in data.attrs:
         return times - int(data.attrs["accumulation_hours"])
-    for coordinate in data.coords.values():
-        name = coordinate.attrs.get("bounds") or coordinate.encoding.get("bounds")
-        if coordinate.dtype.kind == "M" and name in dataset.variables and dataset[name].dtype.kind == "M":
-            bounds = hours(dataset[name])
-            ends = bounds.dims[-1:]
-            if (bounds.max(ends) == times).all() and (bounds.min(ends) < times).all():
-                return bounds.min(ends)
+    for bounds in time_bounds(dataset, data):
+        ends = bounds.dims[-1:]
+        if (bounds.max(ends) == times).all() and (bounds.min(ends) < times).all():
+            return bounds.min(ends)
     return None
 
 

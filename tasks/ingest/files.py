@@ -23,7 +23,7 @@ from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.reporter import Reporter
 
 # Raise it when scans of the same file change.
-_SCAN_VERSION = 2
+_SCAN_VERSION = 3
 _LONGEST_SHORT_FORECAST = 12
 
 

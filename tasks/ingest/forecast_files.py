@@ -13,10 +13,11 @@ import xarray as xr
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.tasks.ingest import cf_axes
-from baguan.tasks.ingest.cf import recognise, scan_dataset
+from baguan.tasks.ingest.cf import scan_dataset
+from baguan.tasks.ingest.cf_meaning import recognise
 from baguan.tasks.ingest.fields import Field, Recogniser, Scan
 from baguan.tasks.ingest.geometry import UnusableGrid
-from baguan.tasks.ingest.raw import UNREADABLE, RawFile, contents_of, scan_path
+from baguan.tasks.ingest.raw import UNREADABLE, RawFile, contents_of, held_open, scan_path
 from baguan.tasks.ingest.services.zarr_store import open_store
 from baguan.tasks.ingest.settings import Patience
 
@@ -86,7 +87,7 @@ def _holders(location: Path | str, recogniser: Recogniser) -> list[_Grib | _Stor
     if isinstance(location, str):
         store = open_store(location, True, Patience())
         return [_Store(RawFile(Path(location.partition("://")[2]), "zarr", None, "", Scan(), store), recogniser)]
-    with _readable(location):
+    with _readable(location), held_open(location):
         files = [RawFile(location, kind, member, "", Scan()) for member, kind in contents_of(location)]
         for broken in () if files else scan_path(location, recogniser):
             raise BaguanError(f"{broken} {broken.scan.problems[0][1]}. Replace or remove it.")

@@ -1,7 +1,7 @@
 """Where a file's values lie on the sphere, and which grid an archive of them gets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,23 +20,24 @@ class UnusableGrid(BaguanError):
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """Coordinates in the file's own order. A reduced grid has no `longitudes` but, for each latitude, its
-    count of points, first longitude and step; its values are flat."""
+    count of points, first longitude and step; its values are flat. Flat values that do not come row after row
+    have the `order` that makes them."""
 
     latitudes: tuple[float, ...]
     longitudes: tuple[float, ...] = ()
     reduced_rows: tuple[tuple[int, float, float], ...] = ()
+    order: tuple[int, ...] = ()
 
     @classmethod
     def from_points(cls, latitudes: np.ndarray, longitudes: np.ndarray) -> "Geometry":
-        """From the coordinates of every point of a reduced grid, row after row."""
-        starts = np.flatnonzero(np.diff(latitudes, prepend=np.inf))
-        if len(starts) != len(np.unique(latitudes)):
-            raise UnusableGrid("is on an unstructured grid")
-        rows = tuple(
-            (len(row), float(row[0]), float(np.mean(np.diff(row) % 360)) if len(row) > 1 else 360.0)
-            for row in np.split(longitudes, starts[1:])
-        )
-        return cls(tuple(latitudes[starts].tolist()), reduced_rows=rows)
+        """From the coordinates of every point of a regular or reduced grid, in any order."""
+        if geometry := _rows(latitudes, longitudes):
+            return geometry
+        east_of_edge = (longitudes - _eastward(longitudes)[0] + TOLERANCE_DEGREES) % 360
+        order = np.lexsort((east_of_edge, -latitudes))
+        if geometry := _rows(latitudes[order], longitudes[order]):
+            return replace(geometry, order=tuple(order.tolist()))
+        raise UnusableGrid("is on an unstructured grid, or lacks points of its rows")
 
     @cached_property
     def own_grid(self) -> Grid:
@@ -59,7 +60,30 @@ class Geometry:
         globe = Grid.whole_globe(90 / (half_rows or round(90 / lat_step)))
         north, south = latitudes[0], latitudes[-1]
         north, south = 90 if north > 90 - lat_step else north, -90 if south < lat_step - 90 else south
-        return crop(globe, (north, grid.west, south, grid.west + 360 if grid.periodic else longitudes[-1]))
+        width = 360 if grid.periodic else longitudes[-1] - longitudes[0]
+        return crop(globe, (north, grid.west, south, grid.west + width))
+
+
+def _rows(latitudes: np.ndarray, longitudes: np.ndarray) -> Geometry | None:
+    """If the points come row after row, evenly spaced from west to east."""
+    starts = np.flatnonzero(np.diff(latitudes, prepend=np.inf))
+    if len(starts) != len(np.unique(latitudes)):
+        return None
+    rows = []
+    for row in np.split(longitudes, starts[1:]):
+        gaps = np.diff(row) % 360
+        step = float(np.mean(gaps)) if len(gaps) else 360.0
+        if np.any(abs(gaps - step) > 0.02 * step + TOLERANCE_DEGREES) or step * (len(row) - 1) > 360.01:
+            return None
+        rows.append((len(row), float(row[0]), step))
+    if len(set(rows)) == 1:
+        return Geometry(degrees(latitudes[starts]), degrees(longitudes[: rows[0][0]]))
+    return Geometry(tuple(latitudes[starts].tolist()), reduced_rows=tuple(rows))
+
+
+def degrees(values: np.ndarray) -> tuple[float, ...]:
+    """A float32 0.1 is read as the 0.1 that was meant."""
+    return tuple((values.astype(str) if values.dtype == np.float32 else values).astype(float).tolist())
 
 
 def _eastward(longitudes: np.ndarray) -> np.ndarray:

@@ -2,104 +2,113 @@
 written beside the data."""
 
 import datetime as dt
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import eccodes
 import numpy as np
 
 from baguan.storage.periods import to_hours
-from baguan.storage.variables import Variable
-from baguan.tasks.ingest.fields import ENSEMBLE, MONTHLY, Field, Recogniser, Scan
+from baguan.tasks.ingest.fields import Field, Match, Recogniser, Scan
 from baguan.tasks.ingest.geometry import Geometry, UnusableGrid
+from baguan.tasks.ingest.grib_meaning import objection, optional, parameter_of, place_of, wmo_code
+from baguan.tasks.ingest.grib_parts import single_messages
 
-_MEAN_STREAMS = {"moda", "mnth", "edmo", "edmm", "msmm", "mmsa"}
-_ENSEMBLE_STREAMS = {"enda", "elda", "enfo", "eefo", "enfh", "mmsf"}
-_NEAR_SURFACE = {("u", 10): "u10", ("v", 10): "v10", ("u", 100): "u100", ("v", 100): "v100", ("t", 2): "t2m"}
 _MISSING = 1e36
 
 
-def _optional(message: int, key: str, kind: type = str) -> Any:
-    return eccodes.codes_get(message, key, kind) if eccodes.codes_is_defined(message, key) else None
+def _fields(file: BinaryIO) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """A handle for each field, with its message's offset and length and, if that has several, its number."""
+    while (message := eccodes.codes_grib_new_from_file(file)) is not None:
+        try:
+            offset, length = (eccodes.codes_get(message, key, int) for key in ("offset", "totalLength"))
+            start = optional(message, "offsetSection7", int)
+            if start is None or start + eccodes.codes_get(message, "section7Length", int) + 4 >= length:
+                yield message, (offset, length)
+                continue
+        finally:
+            eccodes.codes_release(message)
+        length = int.from_bytes(os.pread(file.fileno(), 8, offset + 8))
+        for number, content in enumerate(single_messages(os.pread(file.fileno(), length, offset))):
+            part = eccodes.codes_new_from_message(content)
+            try:
+                yield part, (offset, length, number)
+            finally:
+                eccodes.codes_release(part)
 
 
 def scan_grib(path: Path, recogniser: Recogniser) -> Scan:
     scan = Scan()
     geometries: dict[str, int] = {}
+    chosen: set[Field] = set()
     with path.open("rb") as file:
         try:
-            while (message := eccodes.codes_grib_new_from_file(file)) is not None:
-                try:
-                    _add(message, recogniser, scan, geometries)
-                finally:
-                    eccodes.codes_release(message)
+            for message, locator in _fields(file):
+                match = _identify(message, recogniser, scan)
+                if match and (field := _field(message, match, locator, scan, geometries)):
+                    scan.fields.append(field)
+                    chosen.update([field] * match.chosen)
         except eccodes.CodesInternalError as error:
             scan.refuse("", f"is cut short or damaged ({error})")
+    # What the user has named displaces what would otherwise be taken for it.
+    taken = {(field.parameter, field.level) for field in chosen}
+    scan.fields = [field for field in scan.fields if field in chosen or (field.parameter, field.level) not in taken]
     return scan
 
 
-def _identify(message: int, recogniser: Recogniser) -> tuple[Variable, int | None] | None:
-    match = recogniser.by_id(eccodes.codes_get(message, "paramId", int))
-    if match is None:
-        match = recogniser.by_name(eccodes.codes_get(message, "shortName"))
-        if match is None or match.variable.param_id:
-            return None
-    variable = match.variable
-    kind, level = eccodes.codes_get(message, "typeOfLevel"), eccodes.codes_get(message, "level", int)
-    if kind == "isobaricInhPa":
-        return (variable, level) if variable.on_levels else None
-    if not variable.on_levels:
-        return variable, None
-    if variable.name == "z" and kind == "surface":
-        return recogniser.catalogue["z_surface"], None
-    if kind == "heightAboveGround" and (variable.name, level) in _NEAR_SURFACE:
-        return recogniser.catalogue[_NEAR_SURFACE[variable.name, level]], None
+def _identify(message: int, recogniser: Recogniser, scan: Scan) -> Match | None:
+    name = eccodes.codes_get(message, "shortName")
+    if (held := name if name not in ("unknown", "~") else wmo_code(message) or name) not in scan.held:
+        scan.held.append(held)
+    if (match := parameter_of(message, name, recogniser)) is None:
+        return None
+    place, variable = place_of(message), match.variable
+    if match.chosen and not variable.on_levels and place.kind not in ("hPa", "m"):
+        return match
+    if placed := recogniser.at(match, place):
+        return placed if match.level in (None, placed.level) else None
+    if not variable.on_levels and place.kind != "hPa":
+        scan.refuse(variable.parameter, f"has '{held}' {place}, which is not {variable.parameter}")
+    elif place.kind == "hybrid":
+        scan.refuse(variable.parameter, f"has '{held}' on model levels, not on pressure levels")
     return None
 
 
-def _add(message: int, recogniser: Recogniser, scan: Scan, geometries: dict[str, int]) -> None:
-    identity = _identify(message, recogniser)
-    if identity is None:
-        return
-    variable, level = identity
-    if reason := _objection(message, variable):
+def _field(
+    message: int, match: Match, locator: tuple[int, ...], scan: Scan, geometries: dict[str, int]
+) -> Field | None:
+    variable = match.variable
+    if reason := objection(message, variable):
         scan.refuse(variable.parameter, reason)
-        return
+        return None
     section = eccodes.codes_get(message, "md5GridSection")
     if section not in geometries:
         try:
             scan.geometries.append(_geometry(message))
         except UnusableGrid as error:
             scan.refuse(variable.parameter, str(error))
-            return
+            return None
         geometries[section] = len(scan.geometries) - 1
     run, time = _time(message, "dataDate", "dataTime"), _time(message, "validityDate", "validityTime")
     if run is None or time is None:
-        return
+        scan.refuse(variable.parameter, f"has {variable.parameter} at times that are not whole hours")
+        return None
     start = None
     if variable.accumulation_hours:
         # IFS's GRIB 1 labels its running totals as instants, and ERA5-Land's run from the start too.
-        running = _optional(message, "stepType") != "accum" or _optional(message, "marsClass") == "l5"
+        running = optional(message, "stepType") != "accum" or optional(message, "marsClass") == "l5"
         eccodes.codes_set(message, "stepUnits", 1)
         start = run if running else run + eccodes.codes_get(message, "startStep", int)
-    place = tuple(eccodes.codes_get(message, key, int) for key in ("offset", "totalLength"))
-    provisional = _optional(message, "experimentVersionNumber") == "0005"
-    units = eccodes.codes_get(message, "units")
-    scan.fields.append(
-        Field(variable.parameter, level, time, start, time - run, provisional, units, geometries[section], place)
+    provisional = optional(message, "experimentVersionNumber") == "0005"
+    units = match.units or eccodes.codes_get(message, "units")
+    if units == "unknown":
+        units = optional(message, "parameterUnits") or units
+        units = "" if units.isdecimal() else units  # A local code, of which ecCodes knows nothing.
+    return Field(
+        variable.parameter, match.level, time, start, time - run, provisional, units, geometries[section], locator
     )
-
-
-def _objection(message: int, variable: Variable) -> str | None:
-    stream = _optional(message, "marsStream")
-    if variable.static:
-        return None
-    if stream in _MEAN_STREAMS or _optional(message, "stepType") not in ("instant", "accum"):
-        return MONTHLY
-    if stream in _ENSEMBLE_STREAMS or _optional(message, "number", int):
-        return ENSEMBLE
-    return ENSEMBLE if _optional(message, "dataType") in ("pf", "cf", "em", "es") else None
 
 
 def _time(message: int, date_key: str, time_key: str) -> int | None:
@@ -115,7 +124,7 @@ def _geometry(message: int) -> Geometry:
         raise UnusableGrid("holds spherical harmonics; retrieve it on a grid, such as `grid=0.1/0.1`")
     if kind not in ("regular_ll", "regular_gg", "reduced_gg", "reduced_ll"):
         raise UnusableGrid(f"is on a {kind} grid, not a latitude-longitude or Gaussian one")
-    if _optional(message, "alternativeRowScanning", int):
+    if optional(message, "alternativeRowScanning", int):
         raise UnusableGrid("scans its rows in alternating directions")
     latitudes, longitudes = (eccodes.codes_get_array(message, key) for key in ("latitudes", "longitudes"))
     if kind.startswith("reduced"):
@@ -149,9 +158,10 @@ def read_grib(path: Path, fields: Sequence[Field]) -> Iterator[tuple[Field, np.n
     """Values in the order of the field's geometry, NaN where missing."""
     with path.open("rb") as file:
         for field in sorted(fields, key=lambda field: field.locator):
-            offset, length = field.locator
+            offset, length, *number = field.locator
             file.seek(offset)
-            message = eccodes.codes_new_from_message(content := file.read(length))
+            content = single_messages(file.read(length))[number[0]] if number else file.read(length)
+            message = eccodes.codes_new_from_message(content)
             try:
                 yield field, _as_rows(message, _values(message, content))
             finally:

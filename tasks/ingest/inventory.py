@@ -14,13 +14,16 @@ from baguan.storage.grid import Grid
 from baguan.storage.periods import describe_times, format_time
 from baguan.storage.variables import Channel, Variable
 from baguan.tasks.ingest.checks import BadField, agree, checked
-from baguan.tasks.ingest.fields import Field
+from baguan.tasks.ingest.fields import Field, describe_held
 from baguan.tasks.ingest.geometry import Geometry, UnusableGrid
 from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.regrid import Regridder
 from baguan.tasks.ingest.units import conversion
+from baguan.tasks.ingest.zarr_chunks import resolved
 
 _GRIB_THREADS = "ECCODES_THREADS" in eccodes.codes_get_features(eccodes.CODES_FEATURES_ENABLED).split()
+# A field whose level is not stated is known by the name of the variable on levels.
+_MISTAKEN_FOR = {"z_surface": "z", "t2m": "t", "u10": "u", "v10": "v", "u100": "u", "v100": "v"}
 
 
 class Located(NamedTuple):
@@ -65,14 +68,15 @@ class Inventory:
                 self._found[field.parameter, field.level].append(Located(file, field))
             for parameter, reason in file.scan.problems:
                 self._objections[parameter][f"{file} {reason}"] = None
+        self._incomplete: set[Located] = set()
         self._timelines: dict[tuple[str, int | None], _Timeline] = {}
         self._regridders: dict[tuple[object, ...], Regridder | str] = earlier._regridders if earlier else {}
         self._by_geometry: dict[tuple[Geometry, bool], Regridder | str] = {}
 
     @property
     def threadsafe(self) -> bool:
-        """Whether `read` may run on several threads. The NetCDF library and unpacking may not."""
-        return _GRIB_THREADS and all(file.format == "grib" and not file.member for file in self.files)
+        """Whether `read` may run on several threads. The NetCDF library may not."""
+        return _GRIB_THREADS and all(file.format == "grib" for file in self.files)
 
     def close(self) -> None:
         for file in self.files:
@@ -107,6 +111,11 @@ class Inventory:
                 regrid = self._regridder(file.scan.geometries[field.geometry], variable.categorical)
                 factor, offset = conversion(field.units, variable) or (np.nan, np.nan)
                 assert isinstance(regrid, Regridder)
+                if (fill := file.fill_of(field)) is not None:
+                    raw, lost = resolved(raw, fill, fill * factor + offset, channel)
+                    if lost is not None and np.nan_to_num(regrid(lost.astype(np.float32))).any():
+                        self._incomplete.add(Located(file, field))
+                        raw = np.full_like(raw, np.nan)
                 exact = (factor, offset) == (1, 0) and raw.dtype.kind == "f" and not variable.accumulation_hours
                 values[Located(file, field)] = regrid(raw) if exact else regrid(raw).astype(float) * factor + offset
         result = {}
@@ -117,13 +126,15 @@ class Inventory:
             if np.isnan(total.flat[0]) and np.isnan(total).all():
                 continue
             try:
-                result[time] = checked(total, variable, self.grid).astype(np.float32, copy=False)
+                result[time] = checked(total, channel, self.grid).astype(np.float32, copy=False)
             except BadField as error:
                 raise BadField(f"In {terms[0].copies[0].file}, {what} {error}.") from None
         return result
 
     def why_empty(self, terms: Sequence[Term]) -> str:
         """Of a time that `read` left out."""
+        if incomplete := [copy for term in terms for copy in term.copies if copy in self._incomplete]:
+            return f"since chunks of it are missing from {incomplete[0].file}, as after an interrupted copy"
         return f"in {terms[0].copies[0].file}"
 
     def explain(self, channel: Channel, missing: Sequence[int], step_hours: int) -> str:
@@ -134,8 +145,8 @@ class Inventory:
             count = "" if len(missing) == 1 else f"{len(missing)} times: "
             text += f" at {count}{describe_times(missing, step_hours)}"
         causes = [*self._objections[variable.parameter], *self._objections[""]]
-        if variable.name == "z_surface":
-            causes += self._objections["z"]
+        if not timeline and variable.name in _MISTAKEN_FOR:
+            causes += self._objections[_MISTAKEN_FOR[variable.name]]
         ending = [copies[0] for time in missing for copies in timeline.get(time, {}).values()]
         if variable.accumulation_hours and timeline:
             file, field = ending[0] if ending else next(iter(next(iter(timeline.values())).values()))[0]
@@ -149,7 +160,11 @@ class Inventory:
         levels = sorted(level for parameter, level in self._found if level and parameter == variable.name)
         if levels and not timeline and not causes:
             causes.append(f"the files have {variable.name} on {', '.join(map(str, levels))} hPa")
-        return ". ".join([text, *causes[:4]])
+        held = list(dict.fromkeys(name for file in self.files for name in file.scan.held))
+        if held and not (timeline or levels or self._objections[variable.parameter]):
+            cure = f"if one of them is {channel.name}, say so with `names: {{ITS_NAME: {channel.name}}}`"
+            causes.insert(0, f"They hold {describe_held(held)}; {cure}")
+        return ". ".join([text, *causes[:6]])
 
     def _timeline(self, channel: Channel) -> _Timeline:
         variable = channel.variable
@@ -178,7 +193,7 @@ class Inventory:
     def _regridder(self, geometry: Geometry, categorical: bool) -> Regridder | str:
         """Or why there is none. Files with equal coordinates share one."""
         if (geometry, categorical) not in self._by_geometry:
-            key = (geometry.latitudes, geometry.longitudes, geometry.reduced_rows, categorical)
+            key = (geometry.latitudes, geometry.longitudes, geometry.reduced_rows, geometry.order, categorical)
             if key not in self._regridders:
                 try:
                     self._regridders[key] = Regridder(geometry, self.grid, categorical)

@@ -1,13 +1,15 @@
 """Raw files: telling their format by content, scanning them, and reading fields from them."""
 
+import contextlib
 import re
+import shutil
 import tempfile
-import warnings
+import threading
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import eccodes
 import numpy as np
@@ -15,13 +17,17 @@ import xarray as xr
 
 from baguan.tasks.ingest.cf import read_dataset, scan_dataset
 from baguan.tasks.ingest.checks import BadField
+from baguan.tasks.ingest.datasets import open_dataset
 from baguan.tasks.ingest.fields import Field, Recogniser, Scan
 from baguan.tasks.ingest.grib import read_grib, scan_grib
+from baguan.tasks.ingest.packed import DAMAGED, is_compressed, shared_zip, unpacking
+from baguan.tasks.ingest.zarr_chunks import fill_of
 
 Format = Literal["grib", "netcdf", "zarr", "zip"]
 
-_DATA_SUFFIXES = (".nc", ".nc4", ".netcdf", ".grib", ".grib1", ".grib2", ".grb", ".grb2", ".zip")
-UNREADABLE = (OSError, ValueError, RuntimeError, zipfile.BadZipFile, eccodes.CodesInternalError)
+_DATA_NAME = re.compile(r"\.(nc4?|netcdf|grib[12]?|grb2?|zip)(\.(gz|bz2|xz))?$", re.IGNORECASE)
+UNREADABLE = (OSError, ValueError, RuntimeError, IndexError, eccodes.CodesInternalError, *DAMAGED)
+_unpacking_lock = threading.Lock()
 
 
 def is_zarr(path: Path) -> bool:
@@ -37,12 +43,10 @@ def _format(head: bytes) -> Format | None:
     return "grib" if re.search(rb"GRIB...[\x01\x02]", head, re.DOTALL) else None
 
 
-def open_dataset(location: str | Path, engine: str, **options: Any) -> xr.Dataset:
-    # Without dask and without caching, so that only what is indexed is read, and then let go.
-    with warnings.catch_warnings(action="ignore"):
-        dataset = xr.open_dataset(location, engine=engine, decode_timedelta=True, cache=False, **options)
-    dataset.encoding["engine"] = engine
-    return dataset
+def _failure(error: Exception) -> str:
+    if isinstance(error, EOFError):
+        return f"is cut short ({error}); replace it with a whole copy"
+    return f"cannot be read ({error})"
 
 
 @dataclass(eq=False)
@@ -56,6 +60,7 @@ class RawFile:
     scan: Scan
     _dataset: xr.Dataset | None = None
     _unpacked: tempfile.TemporaryDirectory | None = None
+    _zip: zipfile.ZipFile | None = None
 
     @property
     def label(self) -> str:
@@ -65,13 +70,21 @@ class RawFile:
         return f"{self.path}:{self.member}" if self.member else str(self.path)
 
     def _local(self) -> Path:
-        if self.member is None:
-            return self.path
-        if self._unpacked is None:
-            self._unpacked = tempfile.TemporaryDirectory(prefix="baguan-")
-            with zipfile.ZipFile(self.path) as archive:
-                self._member_path = Path(archive.extract(self.member, self._unpacked.name))
-        return self._member_path
+        """A plain file, unpacked into a temporary folder if need be."""
+        with _unpacking_lock:
+            if self._unpacked is None:
+                if self.format == "zarr" or (self.member is None and not is_compressed(self.path)):
+                    return self.path
+                self._zip = shared_zip(self.path) if self.member else None
+                folder = tempfile.TemporaryDirectory(prefix="baguan-")
+                with unpacking(self.path, self.member) as source, Path(folder.name, "data").open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                self._unpacked = folder
+            return Path(self._unpacked.name, "data")
+
+    def fill_of(self, field: Field) -> float | None:
+        """What an absent chunk of a zarr store stands for, in the file's units."""
+        return fill_of(self.dataset().variables[field.locator[0]]) if self.format == "zarr" else None
 
     def dataset(self) -> xr.Dataset:
         if self._dataset is None:
@@ -85,7 +98,7 @@ class RawFile:
             else:
                 self.scan = scan_dataset(self.dataset(), recogniser)
         except UNREADABLE as error:
-            self.scan.refuse("", f"cannot be read ({error})")
+            self.scan.refuse("", _failure(error))
         finally:
             self.close()
 
@@ -103,7 +116,7 @@ class RawFile:
             self._dataset.close()
         if self._unpacked is not None:
             self._unpacked.cleanup()
-        self._dataset = self._unpacked = None
+        self._dataset = self._unpacked = self._zip = None
 
 
 def scan_path(path: Path, recogniser: Recogniser) -> list[RawFile]:
@@ -113,27 +126,40 @@ def scan_path(path: Path, recogniser: Recogniser) -> list[RawFile]:
         return [RawFile(path, "grib", None, "", Scan(problems=[("", reason)]))]
 
     try:
-        found = [RawFile(path, kind, member, "", Scan()) for member, kind in contents_of(path)]
+        with held_open(path):
+            found = [RawFile(path, kind, member, "", Scan()) for member, kind in contents_of(path)]
+            for file in found:
+                file.rescan(recogniser)
     except UNREADABLE as error:
-        return broken(f"cannot be read ({error})")
-    if not found and path.suffix.lower() in _DATA_SUFFIXES:
+        return broken(_failure(error))
+    if not found and _DATA_NAME.search(path.name):
         return broken("is neither GRIB nor NetCDF; it may be a failed download")
-    for file in found:
-        file.rescan(recogniser)
     return found
+
+
+def _format_of(path: Path, member: str | None = None) -> Format | None:
+    with unpacking(path, member) as stream:
+        return _format(stream.read(1024))
+
+
+@contextlib.contextmanager
+def held_open(path: Path) -> Iterator[zipfile.ZipFile | None]:
+    """If it is a zip, its members share one handle meanwhile."""
+    archive = shared_zip(path) if path.is_file() and _is_zip(path) else None
+    yield archive
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _format(file.read(4)) == "zip"
 
 
 def contents_of(path: Path) -> list[tuple[str | None, Format]]:
     if path.is_dir():
         return [(None, "zarr")]
-    with path.open("rb") as file:
-        kind = _format(file.read(1024))
-    if kind != "zip":
-        return [(None, kind)] if kind else []
-    contents: list[tuple[str | None, Format]] = []
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                if (kind := _format(member.read(1024))) in ("grib", "netcdf"):
-                    contents.append((name, kind))
-    return contents
+    members: Sequence[str | None] = [None]
+    if _is_zip(path):
+        archive = shared_zip(path)
+        members = archive.namelist()
+    kinds = ((member, _format_of(path, member)) for member in members)
+    return [(member, kind) for member, kind in kinds if kind in ("grib", "netcdf")]

@@ -19,6 +19,8 @@ class Regridder:
         if not own.covers(grid, margin=0.51):
             raise UnusableGrid(f"covers only part ({own}) of the archive's grid ({grid})")
         self._reduced = bool(geometry.reduced_rows)
+        self._order = np.array(geometry.order) if geometry.order else None
+        self._shape = (-1,) if self._reduced else (len(geometry.latitudes), len(geometry.longitudes))
         self._cols = grid.cols
         latitudes = np.array(geometry.latitudes)
         self._down = _weights(latitudes, own.lat_step, grid.latitudes, grid.lat_step, categorical, _sine)
@@ -38,6 +40,8 @@ class Regridder:
         self._in_order = self._picks and all((np.diff(picks) == 1).all() for picks in self._picks)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
+        if values.ndim == 1:
+            values = (values if self._order is None else values[self._order]).reshape(self._shape)
         if self._picks and self._in_order:
             return values[tuple(slice(picks[0], picks[-1] + 1) for picks in self._picks)]
         if self._picks:

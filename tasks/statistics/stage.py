@@ -16,6 +16,8 @@ from baguan.storage.fingerprint import canonical_json
 from baguan.storage.series import Series
 from baguan.storage.variables import CATALOGUE, Channel
 from baguan.tasks.experiment import Experiment, choose_device
+from baguan.tasks.ingest.breaks import mask_breaks, summarise
+from baguan.tasks.ingest.continuity import describe
 from baguan.tasks.jobs import OutputJob
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
@@ -55,8 +57,10 @@ class StatisticsJob(OutputJob):
         values, increments = Moments(grid.shape), Moments(grid.shape)
         climatology = ClimatologyFit(series.times, series.archive.step_hours, grid.shape)
         recent_times, recent = np.empty(0, np.int64), np.empty((0, *grid.shape), np.float32)
+        summaries = []
         for times, states in series.blocks():
             fields = states[:, 0]
+            summaries.append(summarise(dict(zip(times.tolist(), fields, strict=True))))
             values.add(fields)
             climatology.add(times, fields)
             recent_times, recent = np.concatenate([recent_times, times]), np.concatenate([recent, fields])
@@ -65,6 +69,12 @@ class StatisticsJob(OutputJob):
             still_needed = recent_times > times[-1] - LEAD_HOURS
             recent_times, recent = recent_times[still_needed], recent[still_needed]
             reporter.progress(int(np.searchsorted(series.times, times[-1])) + 1, len(series))
+        # Ingest refuses these, but an archive of version 1 may hold them, and they would decide the mask.
+        if found := mask_breaks(self.channel, grid, np.concatenate(summaries)):
+            raise BaguanError(
+                f"In the training data, {describe(series.archive, self.channel, found[0])}. Mend the data, or "
+                "leave those times out of `periods`."
+            )
         valid = 2 * values.count >= len(series)
         if valid.all():
             valid = ~self._land()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from ingesting import ingest, stored, write_config
-from tiny import Recorder, simulated_dataset
+from tiny import Recorder, run_jobs, simulated_dataset
 
 from baguan.flows.loading import load_config
 from baguan.flows.pipeline import Pipeline
@@ -16,6 +16,7 @@ from baguan.storage.periods import Period, parse_time
 from baguan.storage.variables import parse_channels
 from baguan.tasks.ingest.breaks import breaks, summarise
 from baguan.tasks.ingest.continuity import Gate
+from baguan.tasks.stages import Stage
 
 EUROPE, TOWN = Grid(60, -10, 2, 2, 12, 18), Grid(25, -80, 0.25, 0.25, 4, 4)
 FILES, NEW_YEAR = {"source": "files", "paths": "data"}, "2023-12-30/2024-01-02"
@@ -148,3 +149,16 @@ def test_weather_is_no_break(weather):
 )
 def test_other_variables_break_too(name, change):
     assert odd_positions(name, EUROPE, change) == [3, 4]
+
+
+def test_statistics_refuse_a_broken_mask_that_version_1_stored(tmp_path):
+    write(tmp_path, "a.nc", NEW_YEAR)
+    ingested = ingest(tmp_path, FILES, ["t2m"], NEW_YEAR)
+    ((channel, times),) = ingested.wanted.items()
+    origins = [ingested.archive.entry(channel, time).origin for time in times[:10].tolist()]
+    ingested.archive.write(
+        channel, times[:10], half_missing(xr.load_dataset(tmp_path / "data/a.nc").t2m[:10]).values, origins
+    )
+    shutil.rmtree(f"{ingested.archive.folder.url}/summaries")
+    with pytest.raises(BaguanError, match=r"In the training data, t2m at 2023-12-30.*50% of the grid is missing"):
+        run_jobs(Pipeline(load_config(write_config(tmp_path, FILES, ["t2m"], NEW_YEAR))), Stage.STATISTICS)

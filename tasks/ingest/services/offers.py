@@ -42,6 +42,10 @@ class OfferingSource(Source):
     def latest(self, channels: Sequence[Channel]) -> int | None:
         return min((dates[1] for channel in channels if (dates := self.dates(channel))), default=None)
 
+    def holdings(self) -> str:
+        """Sentences on what it has instead of an absent variable, where only the data can tell."""
+        return ""
+
     def require_key(self) -> None:
         """Raise if the service needs one and this user has none. It contacts nothing."""
 
@@ -78,7 +82,8 @@ class OfferingSource(Source):
         for text, names in beyond.items():
             problems.append(f"has {', '.join(names[:6])}{' and others' if len(names) > 6 else ''} {text}")
         if problems:
-            raise BaguanError("\n".join(f"The {self.run.role} source, {self.title}, {text}." for text in problems))
+            lines = "\n".join(f"The {self.run.role} source, {self.title}, {text}." for text in problems)
+            raise BaguanError(lines + (self.holdings() if absent else ""))
         self.check_access(reporter)
 
     def static_time(self, channel: Channel) -> int:

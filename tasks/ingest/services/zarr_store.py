@@ -16,10 +16,13 @@ from baguan.storage.grid import Grid
 from baguan.storage.periods import Period
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest import cf_axes
-from baguan.tasks.ingest.cf import recognise, scan_dataset
+from baguan.tasks.ingest.cf import scan_dataset
+from baguan.tasks.ingest.cf_meaning import recognise
+from baguan.tasks.ingest.datasets import open_dataset
+from baguan.tasks.ingest.fields import Match, describe_held
 from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
 from baguan.tasks.ingest.inventory import Inventory
-from baguan.tasks.ingest.raw import RawFile, open_dataset
+from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.services.offers import OfferingSource
 from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.services.transfer import Transient, retrying
@@ -77,9 +80,18 @@ class ZarrSource(OfferingSource):
         return open_store(self.settings.url, self.settings.anonymous, self.settings)
 
     @cached_property
+    def _matches(self) -> dict[str, Match]:
+        return recognise(self._dataset, self.run.recogniser)
+
+    def holdings(self) -> str:
+        doubts = "".join(f" It {match.doubt}." for match in self._matches.values() if match.doubt)
+        held = describe_held(list(map(str, self._dataset.data_vars)))
+        return f" It holds {held}; `names` can say which variable one of them is.{doubts}"
+
+    @cached_property
     def _names(self) -> dict[str, list[str]]:
         """The store's variables that may give each parameter."""
-        matches = recognise(self._dataset, self.run.recogniser)
+        matches = {name: match for name, match in self._matches.items() if not match.doubt}
         names = grouped((match.variable.parameter, name) for name, match in matches.items())
         for name in names["z"]:
             if not matches[name].level and cf_axes.pressure_levels(self._dataset[name]) is None:
@@ -127,12 +139,12 @@ class ZarrSource(OfferingSource):
         spacing = np.diff(np.sort(hours)).min(initial=24)
         offered = False
         for name in self._names[variable.parameter]:
-            data, match = self._dataset[name], self.run.recogniser.by_name(name)
+            data, match = self._dataset[name], self._matches[name]
             levels = cf_axes.pressure_levels(data)
             if channel.level:
-                offered |= channel.level in (levels.values if levels is not None else [match and match.level])
+                offered |= channel.level in (levels.values if levels is not None else [match.level])
             elif variable.accumulation_hours:
-                period = (match and match.hours) or data.attrs.get("accumulation_hours")
+                period = data.attrs.get("accumulation_hours") or match.hours
                 if period:
                     offered |= variable.accumulation_hours % period == 0 and (
                         period == variable.accumulation_hours or spacing <= period
@@ -209,7 +221,7 @@ class ZarrSource(OfferingSource):
             return subset.compute()
 
     def _scanned(self, loaded: xr.Dataset) -> RawFile:
-        scan = scan_dataset(loaded, self.run.recogniser)
+        scan = scan_dataset(loaded, self.run.recogniser, whole=self._matches)
         if (final := self._stated_end("valid_time_stop")) is not None:
             scan.fields = [field._replace(provisional=(field.time or 0) > final) for field in scan.fields]
         return RawFile(Path(self.settings.url.rstrip("/").rpartition("/")[2]), "zarr", None, "", scan, loaded)
