@@ -13,6 +13,7 @@ import torch
 
 from baguan.flows.destinations import require_harmless
 from baguan.flows.loading import Origins, checked, default_runtime, parse_origin
+from baguan.flows.orphans import orphaned_model
 from baguan.flows.pipeline import Pipeline
 from baguan.flows.secrets import load_secret
 from baguan.storage.errors import BaguanError
@@ -94,6 +95,8 @@ def supply_of(
 def trained_model(pipeline: Pipeline, downstream: str | None = None) -> FinishedModel:
     if obstacle := pipeline.obstacle(Stage.ROLLOUT):
         raise BaguanError(f"A forecaster needs {obstacle}. Add it, and train one with `baguan run`.")
+    if not downstream and (orphan := orphaned_model(pipeline)):
+        return orphan
     recipe = pipeline.recipe
     kinds: dict[str, Iterable[ForecasterJob]] = {"subseasonal": recipe.subseasonal}
     kinds |= {job.subject: [job] for job in (recipe.regional, recipe.interleaved) if job}

@@ -7,6 +7,7 @@ import yaml
 
 from baguan.flows.destinations import require_harmless
 from baguan.flows.forecast import supply_of, trained_model
+from baguan.flows.orphans import orphaned_model
 from baguan.flows.pipeline import Pipeline
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time, now
@@ -34,7 +35,7 @@ def _export(pipeline: Pipeline, path: Path, reporter: Reporter) -> FinishedModel
         "config.yaml": yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode(),
         "CREDITS.txt": "".join(["This model was trained on:\n", *(f"- {credit}\n" for credit in credits)]).encode(),
     }
-    if not pipeline.obstacle(Stage.EVALUATE) and pipeline.scorecard.state() == "done":
+    if not (pipeline.obstacle(Stage.EVALUATE) or orphaned_model(pipeline)) and pipeline.scorecard.state() == "done":
         extras[SCORES] = pipeline.scorecard.output.read(SCORES)
     else:
         reporter.warn("The model has not been scored, so it goes without scores. `baguan run` makes them.")

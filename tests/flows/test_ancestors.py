@@ -46,6 +46,16 @@ def test_a_child_outlives_an_exported_ancestor_and_clean_drops_a_copy_that_nothi
     assert [place for place in Cleaning(child.pipeline()).removable if place.startswith("inherited/")]
 
 
+def test_a_child_without_a_copy_of_its_lost_ancestor_still_gives_its_model(finished):
+    child = child_of(finished, finished.output("forecaster"))
+    expected = export(child.pipeline(), child.folder / "model.zip", Recorder())
+    for folder in (child.folder / "work/inherited", finished.folder / "work"):
+        shutil.rmtree(folder)
+    assert export(child.pipeline(), child.folder / "model.zip", Recorder()) == expected
+    with pytest.raises(BaguanError, match="If it has moved, give its new path"):
+        export(child.pipeline(SHORTER), child.folder / "model.zip", Recorder())
+
+
 def test_no_test_period_is_one_on_which_an_ancestor_chose_its_weights(finished):
     swapped = ["periods.validation=2024-01-15/2024-01-19", "periods.test=2024-01-13/2024-01-14"]
     changes = [f"start_from={finished.output('forecaster')}", *swapped]

@@ -1,0 +1,50 @@
+"""A finished model whose `start_from` has gone before its root took a copy, which the first release never did."""
+
+from functools import reduce
+from typing import Any
+
+from baguan.flows.pipeline import Pipeline
+from baguan.storage.errors import BaguanError
+from baguan.storage.outputs import Output
+from baguan.tasks.forecast.ensemble import Pruning
+from baguan.tasks.forecast.exported import FinishedModel
+from baguan.tasks.forecast.model_files import Description
+from baguan.tasks.stages import Stage
+from baguan.tasks.training.ancestor_copies import AncestorCopies
+from baguan.tasks.training.lineage import place_of
+
+
+def _made_with_these_settings(recorded: dict[str, Any], pipeline: Pipeline) -> bool:
+    config = pipeline.config
+    current = config.model_dump(mode="json") | {
+        "variables": [channel.name for channel in config.channels()],
+        "statics": [channel.name for channel in config.static_channels()],
+        "start_from": place_of(str(config.start_from)),
+    }
+    recorded = recorded | {"start_from": place_of(str(recorded.get("start_from")))}
+    return all(
+        reduce(lambda section, part: (section or {}).get(part), key.split("."), current) == value
+        for key, value in recorded.items()
+    )
+
+
+def orphaned_model(pipeline: Pipeline) -> FinishedModel | None:
+    """None unless the ancestor is lost. No fingerprint can then be worked out, so the config's records find it."""
+    config, uses = pipeline.config, pipeline.uses
+    try:
+        if config.start_from:
+            AncestorCopies(pipeline.root).find(config.start_from)
+        return None
+    except BaguanError:
+        notes = {place: uses.note(place) for place in uses.places() if place.startswith(f"{Stage.ROLLOUT}/")}
+    own = sorted(
+        (note["at"], place)
+        for place, note in notes.items()
+        if note and "settings" in note and _made_with_these_settings(note["settings"], pipeline)
+    )
+    outputs = (Output(pipeline.root / place, place) for _, place in own)
+    files = {Description.of(output).architecture.lead_hours: output for output in outputs if output.manifest()}
+    if sorted(files) != config.leads:
+        return None
+    pruning = Pruning(config.baguan.members, config.baguan.extra_steps) if config.recipe == "baguan" else Pruning()
+    return FinishedModel(files, pruning if len(files) > 1 else Pruning())
