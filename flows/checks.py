@@ -24,6 +24,10 @@ def check_pipeline(pipeline: Pipeline, until: Stage | None, reporter: Reporter) 
     check_operability(pipeline, reporter)
     for ingest in pipeline.ingests.values():
         ingest.check(reporter)
+    for role, ingest in pipeline.ingests.items() if Stage.STATISTICS in stages else ():
+        ingest.require_analyses(
+            pipeline.channels, pipeline.needed_periods[role].times(ingest.step_hours), coming=True
+        )
     if pipeline.observations and (stations := pipeline.verification.stations):
         stations.check()
     if Stage.SUPERRES in stages:

@@ -197,7 +197,7 @@ def promote(
     from baguan.flows.terminal import Terminal
 
     pipeline = _pipeline(config, changes)
-    pinned = handover.promotions_of(pipeline).roll_back() if rollback else handover.promote(pipeline, Terminal())
+    pinned = handover.roll_back(pipeline) if rollback else handover.promote(pipeline, Terminal())
     print(f"Scheduled forecasts now use the model {pinned}.")
 
 

@@ -39,6 +39,7 @@ from baguan.tasks.verify.settings import EvaluateSettings
 
 _LATEST = Period.parse(["2199"]).spans[0][1]
 _NOT_OF_THE_MODEL = {"root", "scratch", "start_from", "runtime", "operations", "refresh", "studies", "names"}
+_PLACES = {"extends", "root", "scratch", "start_from"}
 _PRIVATE = {"paths", "path", "url", "mirror", "secret", "locations", "cyclones"}
 
 
@@ -164,8 +165,10 @@ class RefreshSettings(Settings):
 
 class Config(Settings):
     _file: str = PrivateAttr("")
+    _named: bool = PrivateAttr(False)
+    _content: str = PrivateAttr("")
 
-    name: str = Field(description="By default the file's name, without its suffix.")
+    name: str = Field(description="Of the project; by default the name that its file first had.")
     recipe: Literal["baguanhr", "baguan"] = Field("baguanhr", description="`baguan` forecasts on the coarse grid.")
     start_from: str | None = Field(None, description="A finished model to fine-tune, in place of pre-training.")
     root: str = Field(description="The folder or s3:// URL under which everything is kept.")
@@ -205,6 +208,19 @@ class Config(Settings):
         return self._file
 
     @property
+    def stated_name(self) -> str | None:
+        return self.name if self._named else None
+
+    @property
+    def content(self) -> str:
+        """A fingerprint of what the file itself says, which neither moving the project nor `--set` changes."""
+        return self._content
+
+    def loaded_from(self, file: str, own_settings: dict[str, Any], named: bool) -> None:
+        self._file, self._named = file, named
+        self._content = fingerprint(repr(_shareable({k: v for k, v in own_settings.items() if k not in _PLACES})))
+
+    @property
     def forecast_role(self) -> str:
         """The source on whose grid the forecaster works."""
         return "coarse" if self.recipe == "baguan" else "fine"
@@ -223,13 +239,13 @@ class Config(Settings):
 
     def serialised(self) -> str:
         """For workers and ranks, which must not read a file that may have been edited since."""
-        return json.dumps([self._file, self.model_dump(mode="json")])
+        return json.dumps([self._file, self._named, self._content, self.model_dump(mode="json")])
 
     @classmethod
     def deserialised(cls, text: str) -> "Config":
-        file, settings = json.loads(text)
+        *origin, settings = json.loads(text)
         config = cls(**settings)
-        config._file = file
+        config._file, config._named, config._content = origin
         return config
 
     @field_validator("custom_variables")

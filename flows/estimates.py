@@ -83,9 +83,9 @@ class Estimates:
     def _archived(fields: int, points: int, kind: str) -> float:
         return fields * (4 * points * _COMPRESSION[kind] + _LEDGER_BYTES)
 
-    def _activations(self, tokens: int, width: int, blocks: int) -> float:
+    def _activations(self, tokens: int, width: int, blocks: int, recompute: bool = False) -> float:
         a_block = tokens * width * _ACTIVATION_BYTES / (1 if self.runtime.bfloat16 is False else 1.6)
-        return a_block + 4 * tokens * width * blocks if self.runtime.recompute else a_block * blocks
+        return a_block + 4 * tokens * width * blocks if recompute else a_block * blocks
 
     def _ingests(self) -> None:
         for ingest in self.pipeline.ingests.values():
@@ -158,7 +158,8 @@ class Estimates:
         return _Network(
             parameters,
             tokens * (2 * (parameters - model.positions.numel()) + 4 * window * attended),
-            self._activations(tokens, sizes.width, round(attended / sizes.width)) + 6 * self.state_bytes,
+            self._activations(tokens, sizes.width, round(attended / sizes.width), self.runtime.recompute)
+            + 6 * self.state_bytes,
         )
 
     def _forecasters(self) -> None:

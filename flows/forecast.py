@@ -27,7 +27,7 @@ from baguan.tasks.forecast.exported import FinishedModel, open_exported
 from baguan.tasks.forecast.fitness import Fitness
 from baguan.tasks.forecast.making import Forecasting, attributes_of, checked_states
 from baguan.tasks.forecast.products import ProductWriter, format_of
-from baguan.tasks.forecast.promotion import Promotions
+from baguan.tasks.forecast.promotion import Promotions, require_none_lost
 from baguan.tasks.forecast.rollout import Given, rollout
 from baguan.tasks.forecast.settings import OperationsSettings, Product
 from baguan.tasks.forecast.supply import Supply, onto
@@ -110,6 +110,12 @@ def trained_model(pipeline: Pipeline, downstream: str | None = None) -> Finished
     return FinishedModel({job.architecture.lead_hours: job.output for job in jobs}, pruning)
 
 
+def _promotions(pipeline: Pipeline) -> Promotions:
+    if not (promotions := Promotions(pipeline.root, pipeline.project.name)).history():
+        require_none_lost(pipeline.root, pipeline.project)
+    return promotions
+
+
 def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -> Forecasting:
     """What is read from given files, and without a pipeline all that is fetched, goes into `scratch`."""
     source = options.source and parse_origin("initial", "`--from`", options.source)
@@ -119,16 +125,12 @@ def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -
             "`--downstream` takes its models and its data from a config. Drop `--model` and `--from`."
         )
     if pipeline:
-        location = (
-            Promotions(pipeline.root, pipeline.config.name).location()
-            if options.model == PROMOTED
-            else options.model
-        )
+        location = _promotions(pipeline).location() if options.model == PROMOTED else options.model
         model = open_exported(location) if location else trained_model(pipeline, options.downstream)
         about, config = model.about, pipeline.config
         supply = supply_of(pipeline, about.grid, about.channels, source)
         if isinstance(source, FilesSettings):  # An archive would fill their gaps from the files of another day.
-            supply = replace(supply, around=replace(supply.around, root=Folder(str(scratch))))
+            supply = replace(supply, around=replace(supply.around, root=Folder(str(scratch)), project=None))
         if options.downstream:
             role = "coarse" if options.downstream == "subseasonal" else "fine"
             supply = Supply(getattr(config, role), about.grid, supply.inputs, pipeline.surroundings(role))
@@ -249,7 +251,7 @@ def _fortnights(
 
 def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:
     """With the promoted model if there is one, and without `out` to a NetCDF file under the root. Returns where."""
-    options = Options(model=PROMOTED if Promotions(pipeline.root, pipeline.config.name).history() else None)
+    options = Options(model=PROMOTED if _promotions(pipeline).history() else None)
     if out:
         make_forecast(pipeline, init, lead, Path(out), reporter, options)
         return str(Path(out).resolve())

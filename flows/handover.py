@@ -13,7 +13,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time, now
 from baguan.tasks.forecast.exported import FinishedModel, is_exported
 from baguan.tasks.forecast.products import ProductWriter
-from baguan.tasks.forecast.promotion import Promotions
+from baguan.tasks.forecast.promotion import own_promotions
 from baguan.tasks.ingest.sources import CREDITS
 from baguan.tasks.reporter import Reporter
 from baguan.tasks.stages import Stage
@@ -58,25 +58,15 @@ def export(pipeline: Pipeline, out: Path, reporter: Reporter) -> str:
     return model.id
 
 
-def promotions_of(pipeline: Pipeline) -> Promotions:
-    """An experiment's config of the same name must not take over another's operations."""
-    promotions = Promotions(pipeline.root, pipeline.config.name)
-    if (
-        (owner := promotions.owner())
-        and owner != pipeline.file_from_root
-        and (Path(pipeline.root.url) / owner).is_file()
-    ):
-        raise BaguanError(
-            f"The operations named '{pipeline.config.name}' belong to {owner}. Give this config a `name` of "
-            "its own."
-        )
-    return promotions
+def roll_back(pipeline: Pipeline) -> str:
+    """Returns the id of the model that is in use again."""
+    return own_promotions(pipeline.root, pipeline.project).roll_back()
 
 
 def promote(pipeline: Pipeline, reporter: Reporter) -> str:
     """Returns the model's id. What would fail every scheduled forecast fails here."""
     promotions, about, operations = (
-        promotions_of(pipeline),
+        own_promotions(pipeline.root, pipeline.project),
         trained_model(pipeline).about,
         pipeline.config.operations,
     )
@@ -91,5 +81,6 @@ def promote(pipeline: Pipeline, reporter: Reporter) -> str:
         )
     with tempfile.TemporaryDirectory(prefix="baguan-") as folder:
         model = _export(pipeline, exported := Path(folder) / "model.zip", reporter)
-        promotions.promote(model.id, exported, pipeline.file_from_root)
+        pipeline.project.register(pipeline.root)
+        promotions.promote(model.id, exported, pipeline.project.file)
     return model.id

@@ -117,14 +117,12 @@ def load_config(name: str, assignments: Sequence[str] = (), variant: Sequence[di
         settings = merged(merged(settings, layer), own if recipe == "baguan" and isinstance(own, dict) else {})
     settings["recipe"] = recipe
     settings["name"] = str(settings["name"])
-    for role in _ROLES:
-        if isinstance(source := settings.get(role), dict) and source.get("source") == "files":
-            source["name"] = str(source.get("name", settings["name"] + "-initial" * (role == "initial")))
     try:
         config = Config(**settings)
     except ValidationError as error:
         raise _explained(error, Config, name) from None
-    config._file = path.stem if path.parent == _PRESETS else str(path)
+    file = path.stem if path.parent == _PRESETS else str(path)
+    config.loaded_from(file, parse_yaml(path.read_bytes(), file), any("name" in layer for layer in layers))
     _check(config, name)
     return config
 
@@ -288,5 +286,4 @@ def parse_origin(key: str, option: str, text: str) -> Any:
     elif text.lower() in CREDITS and not Path(text).exists():
         settings = {"source": text}
     settings = _normalised({"initial": settings}, Path.cwd())["initial"]
-    named = {"name": "given"} if key == "initial" and settings.get("source") == "files" else {}
-    return getattr(checked(Origins, option, **{key: named | settings}), key)
+    return getattr(checked(Origins, option, **{key: settings}), key)

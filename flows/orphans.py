@@ -1,6 +1,5 @@
 """A finished model whose `start_from` has gone before its root took a copy, which the first release never did."""
 
-from functools import reduce
 from typing import Any
 
 from baguan.flows.pipeline import Pipeline
@@ -14,6 +13,12 @@ from baguan.tasks.training.ancestor_copies import AncestorCopies
 from baguan.tasks.training.lineage import place_of
 
 
+def _setting(section: Any, key: str) -> Any:
+    for part in key.split("."):
+        section = (section or {}).get(part)
+    return section
+
+
 def _made_with_these_settings(recorded: dict[str, Any], pipeline: Pipeline) -> bool:
     config = pipeline.config
     current = config.model_dump(mode="json") | {
@@ -22,10 +27,7 @@ def _made_with_these_settings(recorded: dict[str, Any], pipeline: Pipeline) -> b
         "start_from": place_of(str(config.start_from)),
     }
     recorded = recorded | {"start_from": place_of(str(recorded.get("start_from")))}
-    return all(
-        reduce(lambda section, part: (section or {}).get(part), key.split("."), current) == value
-        for key, value in recorded.items()
-    )
+    return all(_setting(current, key) == value for key, value in recorded.items())
 
 
 def orphaned_model(pipeline: Pipeline) -> FinishedModel | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ import psutil
 from baguan.flows import recipes
 from baguan.flows.config import Config
 from baguan.flows.evaluation import scorecard_of, verification_of
+from baguan.flows.project import project_of
 from baguan.flows.ranks import ranks_a_node, train_on_ranks
 from baguan.flows.reasons import settings_of
 from baguan.flows.recipes import Recipe
@@ -53,9 +53,10 @@ _GARBAGE_BYTES = 50e6
 
 class Pipeline:
     def __init__(self, config: Config, *, read_only: bool = False) -> None:
-        self.config, self.read_only = config, read_only
-        self.root = Folder(config.root.rstrip("/"))
+        self.root, self.read_only = Folder(config.root.rstrip("/")), read_only
         self.root.require_reachable()
+        self.project = project_of(config)
+        self.config = config.model_copy(update={"name": self.project.name})
         self.periods = config.periods.parsed()
         self.channels = config.channels()
 
@@ -69,7 +70,8 @@ class Pipeline:
 
     def surroundings(self, role: str) -> Surroundings:
         recogniser, step = Recogniser(self.config.catalogue()), self.config.step_hours
-        return Surroundings(role, self.root, self.scratch, recogniser, {}, step, load_secret, self.read_only)
+        around = Surroundings(role, self.root, self.scratch, recogniser, {}, step, load_secret, self.read_only)
+        return replace(around, project=self.project, folder=str(Path(self.config.file).parent))
 
     def ingest_of(
         self, role: str, period: Period, channels: Sequence[Channel], allow_gaps: bool, refreshing: bool = False
@@ -111,29 +113,18 @@ class Pipeline:
         return ingests
 
     @property
-    def file_from_root(self) -> str:
-        """It survives moving the config and the root together."""
-        file = self.config.file
-        return os.path.relpath(file, self.root.url) if self.root.is_local and Path(file).is_absolute() else file
-
-    @cached_property
-    def _identity(self) -> str:
-        """Of the configuration among others on this root."""
-        return f"{self.config.name} ({self.file_from_root})"
-
-    @property
     def uses(self) -> Uses:
-        return Uses.of(self.root, self._identity)
+        return Uses(self.project.folder(self.root))
 
     def in_use(self) -> Claim:
         """While this is held, a refresh replaces none of the times that the run reads, and nothing is cleaned."""
-        self.uses.introduce(self._identity)
+        self.project.register(self.root)
         for place in self.inherited_places():
             self.uses.record(place, {})
         if location := self.config.start_from:
             (copies := AncestorCopies(self.root)).keep(location, copies.find(location))
         periods = {self.ingests[role].archive.folder.name: period for role, period in self.needed_periods.items()}
-        return reading(self.root, self._identity, periods)
+        return reading(self.root, self.project.config, periods)
 
     def inherited_places(self) -> list[str]:
         """Of the model of `start_from`, should it lie under this root, and of this root's copy of it."""

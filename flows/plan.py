@@ -70,5 +70,5 @@ def _check_device(device: torch.device, needs: dict[str, Any], reporter: Reporte
     elif (memory := torch.cuda.get_device_properties(device).total_memory) < needs["gpu_memory_bytes"]:
         reporter.warn(
             f"The run needs about {decimal(needs['gpu_memory_bytes'])} of GPU memory, and the GPU has "
-            f"{decimal(memory)}. Lower `runtime.micro_batch`, or set `runtime.recompute`."
+            f"{decimal(memory)}. Lower `runtime.micro_batch` or `micro_tiles`, or set `runtime.recompute`."
         )

@@ -1,11 +1,11 @@
 """What a refresh does: which times it brings an archive up to, and the promoted model's forecast and scores."""
 
 from baguan.flows.forecast import PROMOTED, Options, forecasting_of
-from baguan.flows.handover import promotions_of
 from baguan.flows.pipeline import Pipeline
 from baguan.storage.periods import Period
 from baguan.storage.zarr_layout import ORIGIN
 from baguan.tasks.forecast.cycles import CycleJob
+from baguan.tasks.forecast.promotion import own_promotions, require_none_lost
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.verify.operational import OperationalScoreJob
 
@@ -28,11 +28,13 @@ def refresh_of(pipeline: Pipeline, role: str) -> Ingest | None:
 
 def operations_of(pipeline: Pipeline) -> tuple[CycleJob, OperationalScoreJob] | None:
     """None until a model has been promoted."""
-    if not (promotions := promotions_of(pipeline)).history():
+    if not (promotions := own_promotions(pipeline.root, pipeline.project)).history():
+        require_none_lost(pipeline.root, pipeline.project)
         return None
+    pipeline.project.register(pipeline.root)
     forecasting, config = forecasting_of(pipeline, Options(model=PROMOTED), pipeline.scratch), pipeline.config
     trained_on = pipeline.ingests.get(config.forecast_role)
     return (
         CycleJob(forecasting, config.operations, promotions.folder),
-        OperationalScoreJob(promotions.folder, forecasting.supply, trained_on.archive if trained_on else None),
+        OperationalScoreJob(promotions.folder, forecasting.supply, trained_on),
     )

@@ -16,6 +16,7 @@ from prefect.workers.process import ProcessWorker
 
 from baguan.flows import crashes
 from baguan.flows.config import Config
+from baguan.flows.project import project_of
 from baguan.flows.registration import POOL, QUEUES, register
 from baguan.flows.server import lasting_server
 from baguan.flows.terminal import plain_console
@@ -26,7 +27,7 @@ _SECONDS_TO_CHECKPOINT = 120
 
 
 def serve(config: Config, changes: Sequence[str], host: str, port: int) -> None:
-    console = plain_console()
+    console, config = plain_console(), config.model_copy(update={"name": project_of(config).name})
     with lasting_server(host, port) as server:
         with get_client(sync_client=True) as client:
             deployments = register(client, config, changes)

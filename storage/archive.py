@@ -6,6 +6,7 @@ covers one channel over a run of whole shards, and is written after them.
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
@@ -35,6 +36,12 @@ class Origin(NamedTuple):
     token: str
     label: str
     provisional: bool = False
+
+    @property
+    def lead(self) -> int:
+        """In hours, if the field is a forecast, as the label then says."""
+        match = re.search(r" \+(\d+)h$", self.label)
+        return int(match[1]) if match else 0
 
 
 class Entry(NamedTuple):
@@ -115,6 +122,25 @@ class Archive:
             self.layout.declare(group, variables.values(), wanted["levels"], wanted["length"])
             lease.check()
             self.folder.write_json(_DESCRIPTION, wanted)
+            self.reload()
+
+    def attributes_of(self, variable: str) -> dict[str, Any] | None:
+        """Of a variable's array, or None if there is none."""
+        if variable not in self._description["variables"]:
+            return None
+        stored = self.data.read_json(f"{variable}/zarr.json") or {}
+        return {"units": self._description["variables"][variable]} | stored.get("attributes", {})
+
+    def drop(self, variable: str) -> None:
+        """Remove a variable on all levels, its ledger first, so that a kill leaves nothing vouched for."""
+        with Lease(self.folder / "leases" / "layout"):
+            self.reload()
+            for channel in self.channels():
+                if channel.variable.name == variable:
+                    (self.folder / "ledger" / channel.name).delete_all()
+            (self.data / variable).delete_all()
+            kept = {name: units for name, units in self._description["variables"].items() if name != variable}
+            self.folder.write_json(_DESCRIPTION, self._description | {"variables": kept})
             self.reload()
 
     def channels(self) -> list[Channel]:

@@ -7,13 +7,10 @@ from typing import Any
 
 from baguan.storage.archive import Archive
 from baguan.storage.errors import DamagedData
-from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Claim, live_claims
 from baguan.storage.periods import Period
-
-FORMAT_VERSION = 1
-_OWNER = "config.json"
+from baguan.storage.projects import RECORD, Project
 
 
 @dataclass(frozen=True)
@@ -24,10 +21,6 @@ class Uses:
     folder: Folder
 
     @classmethod
-    def of(cls, root: Folder, config: str) -> "Uses":
-        return cls(root / "uses" / fingerprint(config))
-
-    @classmethod
     def everyone(cls, root: Folder) -> list["Uses"]:
         return [cls(root / "uses" / name) for name in (root / "uses").names()]
 
@@ -35,11 +28,10 @@ class Uses:
     def _file(place: str) -> str:
         return f"{place.replace('/', '@')}.json"
 
-    def introduce(self, config: str) -> None:
-        self.folder.write_json(_OWNER, {"format": FORMAT_VERSION, "config": config})
-
     def owner(self) -> str:
-        return str((self.folder.read_json(_OWNER) or {}).get("config", self.folder.url))
+        stored = self.folder.read_json(RECORD)
+        project = stored and Project.from_json(stored, self.folder.url)
+        return f"{project.name} ({project.file})" if project else self.folder.url
 
     def record(self, place: str, note: dict[str, Any]) -> None:
         self.folder.write_json(self._file(place), note | {"at": time.time()}, durable=False)
@@ -48,7 +40,7 @@ class Uses:
         self.folder.delete(self._file(place))
 
     def places(self) -> list[str]:
-        return [name.removesuffix(".json").replace("@", "/") for name in self.folder.names() if name != _OWNER]
+        return [name.removesuffix(".json").replace("@", "/") for name in self.folder.names() if name != RECORD]
 
     def note(self, place: str) -> dict[str, Any] | None:
         try:

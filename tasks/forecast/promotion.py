@@ -7,6 +7,7 @@ from baguan.storage.errors import BaguanError, require_format
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
+from baguan.storage.projects import Project, projects_of
 
 FORMAT_VERSION = 1
 _HISTORY = "promoted.json"
@@ -47,3 +48,41 @@ class Promotions:
 
     def _record(self, history: list[str], owner: str | None) -> None:
         self.folder.write_json(_HISTORY, {"format": FORMAT_VERSION, "models": history, "config": owner})
+
+
+def operators(root: Folder) -> dict[str, str]:
+    """For each name that has a promoted model, the config that promoted it, as a path from the root."""
+    owners = {name: Promotions(root, name).owner() for name in {project.name for project in projects_of(root)}}
+    return {name: owner for name, owner in owners.items() if owner}
+
+
+def own_promotions(root: Folder, project: Project) -> Promotions:
+    """An experiment's config that states the same name must not take over another's operations."""
+    promotions = Promotions(root, project.name)
+    owner = promotions.owner()
+    for other in projects_of(root) if owner and owner not in project.files else ():
+        if other.name == project.name and owner in other.files and not other.has_gone(root):
+            raise BaguanError(
+                f"The operations named '{project.name}' belong to {other.file}. "
+                "Give this config a `name` of its own."
+            )
+    return promotions
+
+
+def require_none_lost(root: Folder, project: Project) -> None:
+    """For a project without a promoted model: raises if it may have had one under another name."""
+    promoted = operators(root)
+    for other in projects_of(root):
+        if other.config == project.config or promoted.get(other.name) not in other.files:
+            continue
+        if other.file == project.file:
+            raise BaguanError(
+                f"This config's scheduled forecasts go by the name '{other.name}'. Set `name: {other.name}` to "
+                "continue them, or promote a model under the new name."
+            )
+        if not project.named and other.config in project.may_be and other.has_gone(root):
+            raise BaguanError(
+                f"The scheduled forecasts named '{other.name}' belong to {other.file}, which has gone. "
+                f"If this config has taken its place, set `name: {other.name}`. "
+                f"If not, set `name: {project.name}`."
+            )

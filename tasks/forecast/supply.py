@@ -50,8 +50,9 @@ class Supply:
 
     @property
     def writable(self) -> Surroundings:
-        around = self.around
-        return replace(around, root=Folder(str(around.scratch)), read_only=False) if around.read_only else around
+        if not (around := self.around).read_only:
+            return around
+        return replace(around, root=Folder(str(around.scratch)), read_only=False, project=None)
 
     def _fillable(self, channels: Sequence[Channel], times: Times, tolerant: bool = False) -> Ingest:
         """A read-only root still serves the times that it holds."""
@@ -89,12 +90,12 @@ class Supply:
         ingest, found = self._ingest(self.inputs, [now()]), []
         if (announced := ingest.source.latest(self.inputs)) is not None:
             found.append(announced - announced % self.around.step_hours)
-        elif isinstance(ingest.source, FilesSource) and not ingest.source.remembered_grid(self.settings.name):
+        elif isinstance(ingest.source, FilesSource) and not ingest.source.has_grid:
             return None
         stored = (
             t
             for t in reversed(ingest.archive.ledger(self.inputs[0]))
-            if all(ingest.archive.entry(c, t) for c in self.inputs)
+            if all(ingest.has_analysis(c, t) for c in self.inputs)
         )
         return max([*found, *filter(None, [next(stored, None)])], default=None)
 
@@ -110,21 +111,22 @@ class Supply:
             ) from None
         for job in ingest.jobs:
             job.run(reporter)
+        ingest.require_analyses(channels or self.inputs, np.asarray(times))
         return Series(archive, channels or self.inputs, np.asarray(times))
 
-    def gather(self, channels: Sequence[Channel], times: Times, reporter: Reporter) -> Archive:
+    def gather(self, channels: Sequence[Channel], times: Times, reporter: Reporter) -> Ingest:
         """Fetch what there is of these times, none of them later than `latest`."""
         ingest = self._fillable(channels, times, tolerant=True)
-        archive = self._on_our_grid(ingest)
+        self._on_our_grid(ingest)
         if not isinstance(ingest.source, FilesSource):
             ingest.check(reporter)
         for job in ingest.jobs:
             job.run(reporter)
-        return archive
+        return ingest
 
     def has(self, time: int, reporter: Reporter) -> bool:
-        archive = self.gather(self.inputs, [time], reporter)
-        return all(archive.entry(channel, time) for channel in self.inputs)
+        ingest = self.gather(self.inputs, [time], reporter)
+        return all(ingest.has_analysis(channel, time) for channel in self.inputs)
 
     def newest(self, max_age_hours: int, reporter: Reporter) -> int:
         if (latest := self.latest()) is None:

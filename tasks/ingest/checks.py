@@ -1,5 +1,7 @@
 """What a field must satisfy before it may enter an archive."""
 
+import math
+
 import numpy as np
 
 from baguan.storage.errors import BaguanError
@@ -24,7 +26,7 @@ def checked(values: np.ndarray, channel: Channel, grid: Grid) -> np.ndarray:
     if np.isnan(lowest):
         lowest, highest = np.nanmin(values), np.nanmax(values)
     low, high = channel.plausible
-    if lowest < low or highest > high or np.isinf([lowest, highest]).any():
+    if lowest < low or highest > high or math.isinf(lowest) or math.isinf(highest):
         expected = f" (expected {low:.6g} to {high:.6g})" if np.isfinite([low, high]).all() else ""
         where = f" at {channel.level} hPa" if channel.level else ""
         raise BadField(

@@ -1,41 +1,62 @@
 """The `files` source: GRIB, NetCDF and zarr that the user already has."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
-from baguan.storage.archive import Entry
-from baguan.storage.errors import BaguanError
+from baguan.storage.archive import Archive, Entry, Origin
+from baguan.storage.errors import BaguanError, DamagedData, NotReady
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.grid import Grid
-from baguan.storage.variables import Channel
+from baguan.storage.periods import format_time
+from baguan.storage.variables import Channel, Variable
+from baguan.tasks.ingest.checks import agree
+from baguan.tasks.ingest.data_sets import DataSet, Home
 from baguan.tasks.ingest.fields import Scan
 from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
-from baguan.tasks.ingest.inventory import Inventory, origin_of
+from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.raw import RawFile, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
-from baguan.tasks.ingest.source import Deliveries, Source, Surroundings, Wanted
+from baguan.tasks.ingest.source import Deliveries, Surroundings, Wanted
 from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.reporter import Reporter
 
 # Raise it when scans of the same file change.
 _SCAN_VERSION = 3
-_LONGEST_SHORT_FORECAST = 12
+# So many stored fields are compared with their files, since one may be zero in either reading.
+_PROBES = 3
 
 
-class FilesSource(Source):
+class _Overlap(NamedTuple):
+    time: int
+    terms: list[Term]
+    same_file: bool
+    tokens: tuple[str, str]
+
+
+def _standing(channel: Channel, origin: Origin) -> tuple[int, bool]:
+    """Lower is better: an analysis beats a forecast, and final ERA5 beats provisional ERA5T."""
+    return 0 if channel.variable.static or channel.variable.accumulation_hours else origin.lead, origin.provisional
+
+
+def _probes(fields: list[_Overlap]) -> list[_Overlap]:
+    return [fields[index] for index in np.unique(np.linspace(0, len(fields) - 1, _PROBES).astype(int))]
+
+
+class FilesSource(DataSet):
     settings: FilesSettings
 
     def __init__(self, settings: FilesSettings, surroundings: Surroundings) -> None:
         super().__init__(settings, surroundings)
         self._empty_paths: list[str] = []
-
-    def identity(self) -> dict[str, Any]:
-        return {"source": "files", "name": self.settings.name}
+        self._inventories: dict[Grid, Inventory] = {}
 
     @cached_property
     def _files(self) -> list[RawFile]:
@@ -91,23 +112,36 @@ class FilesSource(Source):
         return files
 
     @cached_property
-    def _grid(self) -> Grid:
-        remembered = self.remembered_grid(self.settings.name)
-        grids = self._grids_of(static=False) or ({} if remembered else self._grids_of(static=True))
+    def _grids(self) -> dict[Grid, RawFile]:
+        return self._grids_of(static=False)
+
+    def _grid_under(self, name: str) -> Grid | None:
+        """That of the files, or else of those that were ingested under this name and have gone."""
+        remembered = None if self._grids else self.remembered_grid(name)
+        grids = self._grids or ({} if remembered else self._grids_of(static=True))
         if len(grids) > 1:
             (one, here), (other, there) = list(grids.items())[:2]
             raise BaguanError(
                 f"The {self.run.role} files are on different grids: {here} ({one}) and {there} ({other}). "
                 "Remove one, or give an `area` and a `resolution` that both can serve."
             )
-        if grids:
-            grid = next(iter(grids))
-            self.remember_grid(self.settings.name, grid)
+        return next(iter(grids), remembered)
+
+    @cached_property
+    def _grid(self) -> Grid:
+        if grid := self._grid_under(self.name):
+            self.remember_grid(self.name, grid)
             return grid
-        if remembered:
-            return remembered
         inventory = Inventory(self._files, Grid.whole_globe(90))
-        raise self._absent([inventory.explain(channel, [], 1) for channel in self.run.wanted])
+        raise self._absent([inventory.explain(channel, [], 1) for channel in self.run.wanted], self.run.wanted)
+
+    @property
+    def has_grid(self) -> bool:
+        return self._grid_under(self.name) is not None
+
+    def archive_named(self, name: str) -> Archive | None:
+        grid = self._grid_under(name)
+        return self.archive_of({"source": "files", "name": name}, grid) if grid else None
 
     def _grids_of(self, static: bool) -> dict[Grid, RawFile]:
         """The archive grids that the wanted fields imply, going by those in the periods if there are any."""
@@ -137,18 +171,108 @@ class FilesSource(Source):
     def grid(self) -> Grid:
         return self._grid
 
-    @cached_property
+    def _inventory_on(self, grid: Grid) -> Inventory:
+        if grid not in self._inventories:
+            self._inventories[grid] = Inventory(self._files, grid)
+        return self._inventories[grid]
+
+    @property
     def _inventory(self) -> Inventory:
-        return Inventory(self._files, self._grid)
+        return self._inventory_on(self._grid)
+
+    @cached_property
+    def _tokens(self) -> set[str]:
+        return {file.token for file in self._files}
+
+    @cached_property
+    def _archive(self) -> Archive:
+        return self.archive_of(self.identity(), self._grid)
+
+    @cached_property
+    def _is_guest(self) -> bool:
+        return self.is_guest_in(self._archive)
 
     def outdated(self, channel: Channel, stored: Mapping[int, Entry]) -> list[int]:
+        """A field gives way to a better one, or to one as good from the files that the archive belongs to."""
         changed = []
         for time, entry in stored.items():
-            if terms := self._inventory.derive(channel, time):
-                origin = origin_of(terms)
-                if origin.token != entry.origin.token and origin.provisional <= entry.origin.provisional:
-                    changed.append(time)
+            if not (terms := self._inventory.derive(channel, time)):
+                # Its file is as it was, and is no longer taken to hold it.
+                changed += [time] * (entry.origin.token in self._tokens and not self._is_guest)
+            elif (origin := origin_of(terms)).token != entry.origin.token:
+                new, old = _standing(channel, origin), _standing(channel, entry.origin)
+                changed += [time] * (not entry.digest or new < old or (new == old and not self._is_guest))
         return changed
+
+    def _overlap(self, archive: Archive, channel: Channel) -> Iterator[_Overlap]:
+        """The stored fields that the files also give, with equal standing."""
+        inventory = self._inventory_on(archive.grid)
+        for time, entry in archive.ledger(channel).items():
+            if terms := inventory.derive(channel, time):
+                origin = origin_of(terms)
+                if (same := origin.token == entry.origin.token) or (
+                    _standing(channel, origin) == _standing(channel, entry.origin)
+                ):
+                    yield _Overlap(time, terms, same, (origin.token, entry.origin.token))
+
+    def _differing(self, archive: Archive, channel: Channel, fields: Sequence[_Overlap]) -> _Overlap | None:
+        """The first whose stored values are not those of the files. One that is damaged in storage says nothing."""
+        with contextlib.closing(self._inventory_on(archive.grid)) as inventory:
+            for one in fields:
+                with contextlib.suppress(DamagedData, NotReady):
+                    for given in inventory.read(channel, {one.time: one.terms}).values():
+                        if not agree(given, archive.read(channel, [one.time])[0], channel.variable):
+                            return one
+        return None
+
+    def resembles(self, archive: Archive) -> bool | None:
+        changing = (channel for channel in self.run.wanted if not channel.variable.static)
+        shared = {channel: fields for channel in changing if (fields := list(self._overlap(archive, channel)))}
+        if not shared:
+            return None
+        return all(
+            any(one.same_file for one in fields) or not self._differing(archive, channel, _probes(fields))
+            for channel, fields in shared.items()
+        )
+
+    def account_for(self, archive: Archive) -> bool:
+        return all(
+            sum(one.same_file for one in self._overlap(archive, channel)) == len(archive.ledger(channel))
+            for channel in self.run.wanted
+        )
+
+    def names_given_to(self, variable: Variable) -> list[str]:
+        own = re.compile(rf"{variable.name}(_\d+)?")
+        return [
+            f"{theirs} (as {ours})" for theirs, ours in self.run.recogniser.names.items() if own.fullmatch(ours)
+        ]
+
+    def reads_as_stored(self, archive: Archive, channel: Channel) -> bool | None:
+        fields = [one for one in self._overlap(archive, channel) if one.same_file]
+        return not self._differing(archive, channel, _probes(fields)) if fields else None
+
+    def can_give_again(self, archive: Archive, channel: Channel) -> bool:
+        return all(
+            entry.origin.token in self._tokens or (not self._is_guest and self._inventory.derive(channel, time))
+            for time, entry in archive.ledger(channel).items()
+        )
+
+    def forecasts(self, channel: Channel, times: np.ndarray) -> dict[int, Origin]:
+        derived = ((time, self._inventory.derive(channel, time)) for time in times.tolist())
+        return {time: origin_of(terms) for time, terms in derived if terms and terms[0].copies[0].field.lead}
+
+    def _require_same_data_set(self) -> None:
+        """A guest replaces nothing, so it would be handed values that are not those of its own files."""
+        for channel in self.run.wanted:
+            fields = {one.tokens: one for one in self._overlap(self._archive, channel) if not one.same_file}
+            if other := self._differing(self._archive, channel, list(fields.values())):
+                home, when = Home.of(self._archive.folder), f" at {format_time(other.time)}"
+                raise BaguanError(
+                    f"{other.terms[0].copies[0].file} has other values of {channel.name}"
+                    f"{when * (not channel.variable.static)} than the archive named '{self.name}', which was "
+                    f"filled from {', '.join(home.paths if home else ())}. If it is another data set, "
+                    f"change or drop `{self.run.role}.name`. If it corrects that one, list those paths as well."
+                )
 
     @property
     def is_empty(self) -> bool:
@@ -174,21 +298,21 @@ class FilesSource(Source):
     def check(self, lacking: Wanted, reporter: Reporter) -> None:
         absent: list[str] = []
         gaps: list[str] = []
-        longest_lead = 0
+        if self._is_guest:
+            self._require_same_data_set()
         for channel, times in lacking.items():
             derived = {time: self._inventory.derive(channel, time) for time in times.tolist()}
             if missing := [time for time, terms in derived.items() if terms is None]:
                 explanation = self._inventory.explain(channel, missing, self.run.step_hours)
                 (absent if len(missing) == len(self.run.wanted[channel]) else gaps).append(explanation)
-            if not (channel.variable.static or channel.variable.accumulation_hours):
-                leads = (terms[0].copies[0].field.lead for terms in derived.values() if terms)
-                longest_lead = max(longest_lead, max(leads, default=0))
         if self.run.refreshing:  # It reports holes as it meets them.
             gaps = []
         if absent:
-            raise self._absent(absent)
+            raise self._absent(absent, lacking)
         if gaps and not self.settings.allow_gaps:
-            raise self._absent(gaps, "Add the files, change `periods`, or set `allow_gaps: true` on the source.")
+            raise self._absent(
+                gaps, lacking, "Add the files, change `periods`, or set `allow_gaps: true` on the source."
+            )
         for text in gaps:
             reporter.warn(f"Accepted as gaps: the {self.run.role} files have {text}.")
         for file in self._files if lacking else ():
@@ -196,19 +320,29 @@ class FilesSource(Source):
                 reporter.warn(f"{file} {reason}.")
         for pattern in self._empty_paths:
             reporter.warn(f"Nothing is at {pattern}; going on with the other files and the archive.")
-        if longest_lead > _LONGEST_SHORT_FORECAST:
-            reporter.warn(f"Forecasts up to +{longest_lead} h stand in for {self.run.role} analyses.")
 
-    def _absent(self, explanations: list[str], cure: str = "") -> BaguanError:
+    def _absent(self, explanations: list[str], lacking: Wanted, cure: str = "") -> BaguanError:
+        elsewhere = self._elsewhere(lacking)
         if not self._files:
             return BaguanError(
                 f"No GRIB, NetCDF or zarr data at {', '.join(self.settings.paths)}. Check `{self.run.role}.paths`."
+                + elsewhere
             )
         lines = [f"  {text}." for text in explanations[:6]]
         lines += [f"  and {len(explanations) - 6} more."] if len(explanations) > 6 else []
         lines += [f"  Nothing is at {pattern}." for pattern in self._empty_paths]
         cure = cure or "Add files that hold it, or change `variables`, `statics` or `periods`."
-        return BaguanError("\n".join([f"The {self.run.role} files have", *lines, cure]))
+        return BaguanError("\n".join([f"The {self.run.role} files have", *lines, cure + elsewhere]))
+
+    def _elsewhere(self, lacking: Wanted) -> str:
+        """For someone whose files were ingested from other paths, and have been deleted since."""
+        for archive, name in self.other_archives():
+            if self.resembles(archive) is not False and all(archive.stored(*pair) for pair in lacking.items()):
+                return (
+                    f" An archive of other paths holds such fields. If these files are of the same data set, "
+                    f"share it with `name: {name}` on the source."
+                )
+        return ""
 
     def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         try:

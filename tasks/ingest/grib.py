@@ -17,6 +17,10 @@ from baguan.tasks.ingest.grib_meaning import objection, optional, parameter_of, 
 from baguan.tasks.ingest.grib_parts import single_messages
 
 _MISSING = 1e36
+_GRIB_1_PRODUCT = (
+    *("centre", "subCentre", "table2Version", "indicatorOfParameter"),
+    *("indicatorOfTypeOfLevel", "level", "bottomLevel", "timeRangeIndicator"),
+)
 
 
 def _fields(file: BinaryIO) -> Iterator[tuple[int, tuple[int, ...]]]:
@@ -43,11 +47,13 @@ def scan_grib(path: Path, recogniser: Recogniser) -> Scan:
     scan = Scan()
     geometries: dict[str, int] = {}
     chosen: set[Field] = set()
+    known: dict[object, Match | None] = {}
     with path.open("rb") as file:
         try:
             for message, locator in _fields(file):
-                match = _identify(message, recogniser, scan)
-                if match and (field := _field(message, match, locator, scan, geometries)):
+                if (product := _product(message, locator)) not in known:
+                    known[product] = _identify(message, recogniser, scan)
+                if (match := known[product]) and (field := _field(message, match, locator, scan, geometries)):
                     scan.fields.append(field)
                     chosen.update([field] * match.chosen)
         except eccodes.CodesInternalError as error:
@@ -58,7 +64,24 @@ def scan_grib(path: Path, recogniser: Recogniser) -> Scan:
     return scan
 
 
+def _product(message: int, locator: tuple[int, ...]) -> object:
+    """The same for GRIB 1 messages of one variable, since ecCodes' search for their names takes half of a scan."""
+    if eccodes.codes_get(message, "edition", int) != 1:
+        return locator
+    return tuple(optional(message, key, int) for key in _GRIB_1_PRODUCT)
+
+
 def _identify(message: int, recogniser: Recogniser, scan: Scan) -> Match | None:
+    """With the units that the message states."""
+    if (match := _variable_of(message, recogniser, scan)) is None or match.units:
+        return match
+    if (units := eccodes.codes_get(message, "units")) == "unknown":
+        units = optional(message, "parameterUnits") or units
+        units = "" if units.isdecimal() else units  # A local code, of which ecCodes knows nothing.
+    return match._replace(units=units)
+
+
+def _variable_of(message: int, recogniser: Recogniser, scan: Scan) -> Match | None:
     name = eccodes.codes_get(message, "shortName")
     if (held := name if name not in ("unknown", "~") else wmo_code(message) or name) not in scan.held:
         scan.held.append(held)
@@ -102,10 +125,7 @@ def _field(
         eccodes.codes_set(message, "stepUnits", 1)
         start = run if running else run + eccodes.codes_get(message, "startStep", int)
     provisional = optional(message, "experimentVersionNumber") == "0005"
-    units = match.units or eccodes.codes_get(message, "units")
-    if units == "unknown":
-        units = optional(message, "parameterUnits") or units
-        units = "" if units.isdecimal() else units  # A local code, of which ecCodes knows nothing.
+    units = match.units or ""
     return Field(
         variable.parameter, match.level, time, start, time - run, provisional, units, geometries[section], locator
     )

@@ -120,15 +120,14 @@ class Inventory:
                 values[Located(file, field)] = regrid(raw) if exact else regrid(raw).astype(float) * factor + offset
         result = {}
         for time, terms in derivations.items():
-            what = channel.name if variable.static else f"{channel.name} at {format_time(time)}"
-            first, *rest = (_agreed(term.copies, values, variable, what) for term in terms)
+            first, *rest = (_agreed(term.copies, values, channel, time) for term in terms)
             total = sum((term.sign * part for term, part in zip(terms[1:], rest, strict=True)), first)
             if np.isnan(total.flat[0]) and np.isnan(total).all():
                 continue
             try:
                 result[time] = checked(total, channel, self.grid).astype(np.float32, copy=False)
             except BadField as error:
-                raise BadField(f"In {terms[0].copies[0].file}, {what} {error}.") from None
+                raise BadField(f"In {terms[0].copies[0].file}, {_named(channel, time)} {error}.") from None
         return result
 
     def why_empty(self, terms: Sequence[Term]) -> str:
@@ -218,11 +217,17 @@ def _cover(timeline: _Timeline, start: int, end: int) -> list[Term] | None:
     return None
 
 
-def _agreed(copies: list[Located], values: dict[Located, np.ndarray], variable: Variable, what: str) -> np.ndarray:
+def _named(channel: Channel, time: int) -> str:
+    return channel.name if channel.variable.static else f"{channel.name} at {format_time(time)}"
+
+
+def _agreed(copies: list[Located], values: dict[Located, np.ndarray], channel: Channel, time: int) -> np.ndarray:
     if len(copies) > 1:
         copies = [copy for copy in copies if not np.isnan(values[copy]).all()] or copies[:1]
     for other in copies[1:]:
-        if not agree(values[copies[0]], values[other], variable):
+        if not agree(values[copies[0]], values[other], channel.variable):
             where = " and ".join(dict.fromkeys(str(copy.file) for copy in (copies[0], other)))
-            raise BaguanError(f"Conflicting fields: two different values of {what} in {where}. Remove one.")
+            raise BaguanError(
+                f"Conflicting fields: two different values of {_named(channel, time)} in {where}. Remove one."
+            )
     return values[copies[0]]

@@ -31,7 +31,7 @@ class RefreshJob(IngestJob):
     @cached_property
     def _absent(self) -> Wanted:
         stored = {channel: list(self.ingest.archive.stored(channel, t)) for channel, t in self.wanted.items()}
-        return {channel: np.setdiff1d(times, stored[channel]) for channel, times in self.wanted.items()}
+        return {c: t if self._is_redefined(c) else np.setdiff1d(t, stored[c]) for c, t in self.wanted.items()}
 
     def _superseded(self) -> Wanted:
         """Stored fields of which the source has, or by now may have, a better version."""

@@ -44,6 +44,7 @@ class SourceSettings(Settings):
         None, description="In degrees; by default the source's own. A coarser one is the cell mean."
     )
     allow_gaps: bool = Field(False, description="Accept missing times. No sample spans a gap.")
+    max_lead_hours: NonNegativeInt = Field(0, description="Forecasts up to this lead may stand in for analyses.")
 
 
 class FilesSettings(SourceSettings):
@@ -51,7 +52,9 @@ class FilesSettings(SourceSettings):
     paths: Annotated[list[str], BeforeValidator(as_list)] = Field(
         min_length=1, description="Files, folders or globs."
     )
-    name: str = Field(description="Identifies the archive; by default the config's name.")
+    name: Annotated[str | None, BeforeValidator(lambda name: name and str(name))] = Field(
+        None, description="Sources with one name share an archive, whatever their `paths`."
+    )
 
 
 class DeliveredSettings(SourceSettings):

@@ -1,5 +1,6 @@
 """What the ingest stage asks of a source."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from baguan.storage.archive import Entry
+from baguan.storage.archive import Archive, Entry, Origin
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
-from baguan.storage.variables import Channel
+from baguan.storage.projects import Project
+from baguan.storage.variables import Channel, Variable
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.reporter import Reporter
@@ -36,6 +38,9 @@ class Surroundings:
     secret: Callable[[str], dict[str, str]]
     read_only: bool = False
     refreshing: bool = False
+    # Whose run it is, and the folder of its config. A forecast from an exported model alone has neither.
+    project: Project | None = None
+    folder: str = ""
 
 
 class Source(ABC):
@@ -51,6 +56,31 @@ class Source(ABC):
 
     @abstractmethod
     def grid(self) -> Grid: ...
+
+    def archive_of(self, identity: dict[str, Any], grid: Grid) -> Archive:
+        words = [identity["source"], re.sub(r"[^\w-]+", "_", identity.get("name", ""))[:40], f"{grid.lat_step:g}"]
+        label = "-".join([*filter(None, words), fingerprint([identity, grid.to_json(), self.run.step_hours])])
+        attributes = {"source": identity["source"], "data": "simulated" if self.simulated else "real"}
+        return Archive(self.run.root / "archives" / label, grid, self.run.step_hours, attributes)
+
+    def claim(self, archive: Archive) -> None:  # noqa: B027
+        """Record what it takes to find this archive again."""
+
+    def names_given_to(self, variable: Variable) -> list[str]:
+        """The user's `names` by which it finds that variable."""
+        return []
+
+    def reads_as_stored(self, archive: Archive, channel: Channel) -> bool | None:
+        """Whether the data that stored fields came from still gives them. None if it is not at hand."""
+        return None
+
+    def can_give_again(self, archive: Archive, channel: Channel) -> bool:
+        """Whether all that its stored fields came from is at hand, so that dropping them loses nothing."""
+        return not archive.ledger(channel)
+
+    def forecasts(self, channel: Channel, times: np.ndarray) -> dict[int, Origin]:
+        """Those of the times for which it would give a forecast, as far as it knows without fetching them."""
+        return {}
 
     def outdated(self, channel: Channel, stored: Mapping[int, Entry]) -> list[int]:
         """The stored times of which the source now has another version. It must not use the network."""

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
@@ -12,7 +11,6 @@ import numpy as np
 
 from baguan.storage.archive import STATIC_TIME, Archive, Entry, Origin
 from baguan.storage.errors import BaguanError, Unfinished
-from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
@@ -23,6 +21,7 @@ from baguan.storage.variables import Channel
 from baguan.tasks.ingest.breaks import Break
 from baguan.tasks.ingest.checks import BadField
 from baguan.tasks.ingest.continuity import Gate, describe, refusal, stored_breaks
+from baguan.tasks.ingest.definitions import Definitions
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.source import Source, Surroundings, Wanted
 from baguan.tasks.jobs import Job, State
@@ -49,15 +48,19 @@ class Ingest:
 
     @cached_property
     def archive(self) -> Archive:
-        identity, grid = self.source.identity(), self.source.grid()
-        words = [
-            identity["source"],
-            re.sub(r"[^\w-]+", "_", identity.get("name", ""))[:40],
-            f"{grid.lat_step:g}",
-        ]
-        label = "-".join([*filter(None, words), fingerprint([identity, grid.to_json(), self.step_hours])])
-        attributes = {"source": identity["source"], "data": "simulated" if self.source.simulated else "real"}
-        return Archive(self.root / "archives" / label, grid, self.step_hours, attributes)
+        return self.source.archive_of(self.source.identity(), self.source.grid())
+
+    @cached_property
+    def definitions(self) -> Definitions:
+        return Definitions(self.source, self.archive)
+
+    def record(self, filling: bool) -> None:
+        """Note in the archive whose it is and how it is read. Changed variables go only when `filling`."""
+        if filling or (not self.source.run.read_only and self.archive.folder.exists("archive.json")):
+            self.source.claim(self.archive)
+            for job in self.jobs if filling and self.definitions.changed else ():
+                job.forget_gaps()
+            self.definitions.record(dropping=filling)
 
     def job(self, label: str, wanted: Wanted) -> "IngestJob":
         return IngestJob(self, label, wanted)
@@ -80,8 +83,39 @@ class Ingest:
         return {channel: np.concatenate(runs) for channel, runs in lacking.items()}
 
     def check(self, reporter: Reporter) -> None:
+        self.definitions.check()
         self.source.check(self.lacking(), reporter)
         self.broken_times(list(self.wanted))
+        self.record(filling=False)
+
+    def _is_forecast(self, channel: Channel, origin: Origin) -> bool:
+        """Of a lead that the config has not allowed. Accumulations always come from forecasts."""
+        instant = not (channel.variable.static or channel.variable.accumulation_hours)
+        return instant and origin.lead > self.source.settings.max_lead_hours
+
+    def has_analysis(self, channel: Channel, time: int) -> bool:
+        """Whether the archive holds a field that may be used as one."""
+        entry = self.archive.entry(channel, time)
+        return bool(entry and not self._is_forecast(channel, entry.origin))
+
+    def require_analyses(self, channels: Sequence[Channel], times: np.ndarray, coming: bool = False) -> None:
+        """Forecasts are archived as such, but stand in for analyses only on request; with gaps allowed, they are
+        gaps. With `coming`, what has yet to be ingested counts too."""
+        lacking = self.lacking() if coming else {}
+        for channel in channels:
+            origins = {t: entry.origin for t in times.tolist() if (entry := self.archive.entry(channel, t))}
+            if channel in lacking:
+                origins = {time: origins[time] for time in np.setdiff1d(list(origins), lacking[channel]).tolist()}
+                origins |= self.source.forecasts(channel, np.intersect1d(lacking[channel], times))
+            found = {time: origin for time, origin in sorted(origins.items()) if self._is_forecast(channel, origin)}
+            if found and (not self.allow_gaps or len(found) == len(times)):
+                longest = max(found.values(), key=lambda origin: origin.lead)
+                raise BaguanError(
+                    f"The {self.role} source has forecasts, not analyses, of {channel.name} at "
+                    f"{describe_times(list(found), self.step_hours)} (such as {longest.label}). Add the "
+                    f"analyses or, if these are to stand in for them, set `max_lead_hours: {longest.lead}` on the "
+                    "source."
+                )
 
     @cached_property
     def breaks(self) -> dict[Channel, list[Break]]:
@@ -104,8 +138,9 @@ class Ingest:
                 if np.isin(job.lacking[channel], times).any():
                     raise Unfinished(job.name)
         times = times[~np.isin(times, self.broken_times(channels))]
+        self.require_analyses(channels, times)
         if self.allow_gaps:
-            times = times[[all(self.archive.entry(c, time) for c in channels) for time in times.tolist()]]
+            times = times[[all(self.has_analysis(c, time) for c in channels) for time in times.tolist()]]
         if not len(times):
             raise BaguanError(f"The {self.role} archive has no complete time in {period}. Change `periods`.")
         return Series(self.archive, channels, times)
@@ -135,6 +170,15 @@ class IngestJob(Job):
         """For each channel, the times that the source failed to give, and the token of what it gave."""
         return self._gap_folder.read_json(f"{self.label}.json") or {}
 
+    def _is_redefined(self, channel: Channel) -> bool:
+        return channel.variable.name in self.ingest.definitions.changed
+
+    def forget_gaps(self) -> None:
+        """Of the variables that are read differently now."""
+        if gaps := self._gaps():
+            stale = [channel.name for channel in self.wanted if self._is_redefined(channel)]
+            self._gap_folder.write_json(f"{self.label}.json", {k: v for k, v in gaps.items() if k not in stale})
+
     @cached_property
     def lacking(self) -> Wanted:
         ingest, lacking = self.ingest, {}
@@ -143,7 +187,7 @@ class IngestJob(Job):
             settled = {
                 int(time): Entry("", Origin(token, "")) for time, token in gaps.get(channel.name, {}).items()
             }
-            settled |= ingest.archive.stored(channel, times)
+            settled = {} if self._is_redefined(channel) else settled | ingest.archive.stored(channel, times)
             current = settled.keys() - set(ingest.source.outdated(channel, settled))
             if len(rest := times[~np.isin(times, list(current))]):
                 lacking[channel] = rest
@@ -155,6 +199,7 @@ class IngestJob(Job):
 
     def look_again(self) -> None:
         self.ingest.archive.reload()
+        self.ingest.definitions.look_again()
         self.ingest.__dict__.pop("breaks", None)
         self.__dict__.pop("lacking", None)
 
@@ -166,6 +211,7 @@ class IngestJob(Job):
             self.look_again()
             if not self.lacking:
                 return False
+            self.ingest.record(filling=True)
             archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
             try:
                 worked = self._fill(reporter)

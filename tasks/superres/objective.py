@@ -60,10 +60,10 @@ class Tiles(Objective):
         def cut(series: Series, down: Tensor, across: Tensor, channels: Sequence[slice]) -> Tensor:
             shape = (len(times), len(series.channels[channels[0]]), down.shape[1], across.shape[1])
             tiles = host_tensor(shape, self.device)
-            for tile, *place in zip(
-                tiles.numpy(), times.tolist(), down.numpy(), across.numpy(), channels, strict=True
-            ):
-                tile[:] = series.read_window(*place)
+            for index, tile in enumerate(tiles.numpy()):
+                tile[:] = series.read_window(
+                    int(times[index]), down[index].numpy(), across[index].numpy(), channels[index]
+                )
             return tiles
 
         every = [slice(None)] * len(draws)

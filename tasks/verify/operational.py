@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 
 from baguan.models.forcing import rim_mask
-from baguan.storage.archive import Archive
 from baguan.storage.errors import require_format
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
@@ -20,6 +19,7 @@ from baguan.storage.variables import Channel
 from baguan.tasks.forecast.cycles import FORECAST, FORMAT_VERSION, NOTE, published
 from baguan.tasks.forecast.supply import Supply
 from baguan.tasks.forecast.writer import read_netcdf
+from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.jobs import Job, State
 from baguan.tasks.observations.spreadsheets import csv_bytes, read_csv_bytes
 from baguan.tasks.reporter import Reporter
@@ -56,7 +56,7 @@ class OperationalScoreJob(Job):
 
     stage, name = Stage.INGEST, "score forecasts"
 
-    def __init__(self, operations: Folder, supply: Supply, trained_on: Archive | None) -> None:
+    def __init__(self, operations: Folder, supply: Supply, trained_on: Ingest | None) -> None:
         self.operations, self.supply, self.trained_on = operations, supply, trained_on
 
     def state(self) -> State:
@@ -91,16 +91,16 @@ class OperationalScoreJob(Job):
 
     def _truths(
         self, start: int, todo: Sequence[tuple[Channel, int]], reporter: Reporter
-    ) -> dict[tuple[Channel, int], Archive]:
-        """For those that can now be scored, the archive to score them against."""
-        archives = [self.trained_on] if self.trained_on and self.trained_on.grid == self.supply.grid else []
+    ) -> dict[tuple[Channel, int], Ingest]:
+        """For those that can now be scored, the source to score them against. A forecast is no truth."""
+        sources = [self.trained_on] if self.trained_on and self.trained_on.archive.grid == self.supply.grid else []
         if offered := self.supply.offered(list(dict.fromkeys(channel for channel, _ in todo))):
             times = sorted({start + lead for channel, lead in todo if channel in offered})
-            archives.append(self.supply.gather(offered, [t for t in times if t % 6 == 0] or times, reporter))
-        return {(c, lead): archive for archive in archives for c, lead in todo if archive.entry(c, start + lead)}
+            sources.append(self.supply.gather(offered, [t for t in times if t % 6 == 0] or times, reporter))
+        return {(c, lead): source for source in sources for c, lead in todo if source.has_analysis(c, start + lead)}
 
     def _rows(
-        self, start: int, folder: Folder, note: dict[str, Any], truths: dict[tuple[Channel, int], Archive]
+        self, start: int, folder: Folder, note: dict[str, Any], truths: dict[tuple[Channel, int], Ingest]
     ) -> Iterator[list[Any]]:
         if not truths:
             return
@@ -111,13 +111,14 @@ class OperationalScoreJob(Job):
                 folder.fs.get_file(folder.locate(FORECAST), str(path := Path(scratch) / FORECAST))
             for lead, state in read_netcdf(path, channels):
                 for channel, field in zip(channels, torch.from_numpy(state), strict=True):
-                    if not (archive := truths.get((channel, lead))):
+                    if not (source := truths.get((channel, lead))):
                         continue
+                    archive = source.archive
                     truth, models = (
                         torch.from_numpy(archive.read(channel, [start + lead])[0]),
                         {"forecaster": field},
                     )
-                    if archive.entry(channel, start):
+                    if source.has_analysis(channel, start):
                         models["persistence"] = torch.from_numpy(archive.read(channel, [start])[0])
                     counted = inside & ~torch.stack(list(models.values())).isnan().any(dim=0)
                     labels = [

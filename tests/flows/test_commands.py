@@ -21,17 +21,7 @@ def api_post(prefect_api, path, body):
 
 
 def test_a_second_run_shows_every_task_as_cached_here_and_in_prefect(finished, prefect_api):
-    result = baguan(
-        "run",
-        finished.config,
-        "--set",
-        "name=again {x}",
-        "--set",
-        "fine.name=tiny",
-        "--set",
-        "coarse.name=tiny",
-        env=prefect_api,
-    )
+    result = baguan("run", finished.config, "--set", "name=again {x}", env=prefect_api)
     assert result.returncode == 0, result.stderr
     plan = json.loads(baguan("plan", finished.config, "--json").stdout)
     names = [task["name"] for task in plan["tasks"]]

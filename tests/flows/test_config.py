@@ -61,7 +61,7 @@ def test_paths_start_at_the_file_that_holds_them_and_changes_at_the_current_fold
     config = load(tmp_path, "extends: base/base.yaml\nroot: mine\n", "scratch=a #b", "forecaster.rollout.steps=7")
     assert (config.root, config.fine.paths) == (str(tmp_path / "mine"), [str(tmp_path / "base/fine")])
     assert config.scratch == str(tmp_path / "base/a #b")
-    assert (config.forecaster.rollout.steps, config.fine.name) == (7, "run")
+    assert (config.forecaster.rollout.steps, config.name) == (7, "run")
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,7 @@ def test_a_promoted_model_outlives_experiments_and_cleaning_and_can_be_rolled_ba
     arrive(operating, cycle.due)
     assert cycle.run(Recorder()) and latest_of(operating)["baguan_model"] == operating.pinned
     with pytest.raises(BaguanError, match="no earlier promoted model"):
-        handover.promotions_of(operating.pipeline()).roll_back()
+        handover.roll_back(operating.pipeline())
     (twin := operating.folder / "experiment.yaml").write_text("extends: tiny.yaml\nname: tiny")
     with pytest.raises(BaguanError, match=r"belong to \.\./tiny\.yaml"):
         handover.promote(Pipeline(load_config(str(twin), [other])), Recorder())
