@@ -19,8 +19,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from baguan.flows.config import Config
-from baguan.flows.loading import load_config
 from baguan.models.downscaler import Downscaler
 from baguan.models.forecaster import Forecaster
 from baguan.storage.archive import Archive, Origin
@@ -31,18 +29,21 @@ from baguan.storage.periods import parse_time
 from baguan.storage.series import Series, hold_within
 from baguan.storage.threads import in_parallel
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import choose_device, on_device
-from baguan.tasks.forecast.model_files import build_forecaster
-from baguan.tasks.forecast.rollout import rollout
-from baguan.tasks.reporter import Reporter
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.config.schema import Config
+from baguan.tasks.core.devices import choose_device, on_device
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.model.files import build_forecaster
+from baguan.tasks.model.rollout import rollout
+from baguan.tasks.model.settings import Architecture
 from baguan.tasks.superres.objective import Tiles
 from baguan.tasks.superres.stage import build_downscaler
 from baguan.tasks.superres.synthesis import rounded_like_grib
 from baguan.tasks.training.objective import Objective
 from baguan.tasks.training.objectives import Replay, SingleStep
+from baguan.tasks.training.ranks import Ranks
 from baguan.tasks.training.samples import Samples
-from baguan.tasks.training.settings import Architecture, Optimisation
-from baguan.tasks.training.team import Team
+from baguan.tasks.training.settings import Optimisation
 from baguan.tasks.training.tensorboard_log import TensorBoardLog
 from baguan.tasks.training.trainer import Trainer
 
@@ -131,7 +132,7 @@ class Trial:
         runtime = self.config.runtime.model_copy(update={"checkpoint_seconds": 1e9})
         checkpoints, log = Checkpoints(self.folder / "checkpoints"), _WaitLog(watch.waits)
         watch.moments[:] = [time.perf_counter()]
-        Trainer(objective, settings, [0], runtime, checkpoints, log, watch, Team()).train()
+        Trainer(objective, settings, [0], runtime, checkpoints, log, watch, Ranks()).train()
 
     def _stage(self, name: str) -> Any:
         settings = getattr(self.config.forecaster, name)

@@ -18,9 +18,9 @@ from pathlib import Path
 import eccodes
 import numpy as np
 
-from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline
 from baguan.storage.ssd import SsdTier
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.training.prefetch import Prefetcher
 
 _FIRST = np.datetime64("2020-01-01T00")
@@ -69,7 +69,7 @@ def size(folder: Path) -> int:
 def reading_speed(config: Path, ssd: Path | None = None) -> float:
     """Random states through the trainer's prefetcher, each checked against its digests; the second pass counts."""
     pipeline = Pipeline(load_config(str(config)))
-    series = pipeline.experiment.real(pipeline.periods.train)
+    series = pipeline.recipe.experiment.real(pipeline.periods.train)
     order = series.times[np.random.default_rng(0).integers(len(series), size=_READS)]
     if ssd:
         series.ssd = SsdTier(ssd)

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline
 from baguan.storage.folder import Folder
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.pipeline import Pipeline
 
 STEPS, WARM_UP = 120, 20
 SETTINGS = [
@@ -55,7 +55,7 @@ def train(root: Path, *changes: str) -> dict[str, float]:
         job.run(Reporter())
     for old in ("pretrain", "tensorboard"):
         shutil.rmtree(root / old, ignore_errors=True)
-    (job := pipeline.forecasters[Stage.PRETRAIN]).run(Reporter())
+    (job := pipeline.recipe.trainings[0]).run(Reporter())
     events = EventAccumulator(str(root / "tensorboard" / job.place)).Reload()
     settled = {tag: [e.value for e in events.Scalars(tag) if e.step > WARM_UP] for tag in events.Tags()["scalars"]}
     return {tag: float(np.mean(values)) for tag, values in settled.items()}
@@ -71,7 +71,7 @@ def main() -> None:
     free = train(folder / "nas")
     nas.bytes_a_second = nas.bytes_read / STEPS / (2 * free["seconds/step"])
     pipeline = Pipeline(load_config("demo", [*SETTINGS, f"root={folder / 'nas'}"]))
-    series = pipeline.experiment.real(pipeline.periods.train)
+    series = pipeline.recipe.experiment.real(pipeline.periods.train)
     ssd = f"runtime.ssd={{path: {folder / 'ssd'}, gb: {0.6 * len(series) * series.state_bytes / 1e9}}}"
     print("| | Step (ms) | I/O wait | SSD hits |\n|---|---|---|---|")
     for name, means in {

@@ -8,10 +8,10 @@ With a trunk, each variable is fine-tuned for a third of the config's steps.
 import argparse
 import itertools
 
-from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage, stages_until
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage, stages_until
+from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.verify.scorecard import ScorecardJob, read_scores
 
 
@@ -29,10 +29,8 @@ def main() -> None:
             load_config(options.config, [*common, f"superres={{trunk_steps: {trunk}, steps: {own}}}"])
         )
         scored = [job for job in pipeline.scorecard.scored if job.leads == [0]]
-        scorecard, earlier = (
-            ScorecardJob(scored, ["superres"], None),
-            map(pipeline.jobs, stages_until(Stage.SUPERRES)),
-        )
+        scorecard = ScorecardJob(scored, ["superres"], None)
+        earlier = map(pipeline.jobs, stages_until(Stage.SUPERRES))
         for job in itertools.chain(*earlier, scored, [scorecard]):
             job.run(Reporter())
         rmse = read_scores(scorecard).query("metric == 'rmse' and model == 'superres' and region == 'all'")

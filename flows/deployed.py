@@ -11,8 +11,8 @@ from uuid import UUID
 from prefect import Flow, flow, get_client, get_run_logger
 from prefect.runtime import flow_run
 
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage, stages_until
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage, stages_until
 
 if TYPE_CHECKING:
     from baguan.flows.run import PipelineRun
@@ -32,19 +32,19 @@ def _run_name(name: str = "") -> str:
 
 
 def _opened(config: str, changes: list[str] | None) -> "PipelineRun":
-    from baguan.flows.loading import load_config
-    from baguan.flows.pipeline import Pipeline
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.flows.launch.pipeline import ManagedPipeline
     from baguan.flows.run import PipelineRun
-    from baguan.flows.terminal import Terminal
+    from baguan.tasks.config.loading import load_config
 
     loaded = load_config(config, changes or ())
     with get_client(sync_client=True) as client:
         client.set_flow_run_name(UUID(flow_run.id), _run_name(loaded.name))
-    return PipelineRun(Pipeline(loaded), Terminal())
+    return PipelineRun(ManagedPipeline(loaded), Terminal())
 
 
 def _run_stages(config: str, changes: list[str] | None, stages: list[Stage]) -> None:
-    from baguan.flows.plan import preflight
+    from baguan.tasks.graph.plan import preflight
 
     run = _opened(config, changes)
     preflight(run.pipeline, stages, _Log())
@@ -80,9 +80,7 @@ def _stage_flow(stage: Stage) -> Flow[..., Any]:
     )
 
 
-ingest, statistics, superres, synthesis, pretrain, finetune, rollout, downstream, evaluate, report = map(
-    _stage_flow, Stage
-)
+globals().update({stage.value: _stage_flow(stage) for stage in Stage})
 
 
 @flow(name="baguan-refresh", flow_run_name=_run_name, persist_result=False)
@@ -113,7 +111,7 @@ def forecast(
         out: The absolute path of a .nc, .grib2 or .zarr. By default a file in `forecasts` under the root.
         changes: Settings to change, each such as superres.steps=100.
     """
-    from baguan.flows.forecast import deliver_forecast
+    from baguan.tasks.graph.forecast import deliver_forecast
 
     start = init and (init.astimezone(dt.UTC) if init.tzinfo else init).replace(tzinfo=None).isoformat()
     where = deliver_forecast(_opened(config, changes).pipeline, start or "latest", f"{lead_hours}h", out, _Log())

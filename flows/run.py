@@ -20,18 +20,18 @@ from prefect.runtime import flow_run
 from prefect.settings import PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
 from prefect.states import Completed
 
-from baguan.flows import crashes, summaries
-from baguan.flows.board import Board, Notice
-from baguan.flows.failures import message_for
-from baguan.flows.pipeline import Pipeline
-from baguan.flows.refresh import operations_of, refresh_of
-from baguan.flows.study import StudyPlan
-from baguan.flows.task_reporter import TaskReporter
-from baguan.flows.terminal import Terminal
+from baguan.flows.cli.terminal import Terminal
+from baguan.flows.server import crashes, summaries
+from baguan.flows.server.artifacts import Artifact, ArtifactPublisher
+from baguan.flows.server.task_reporter import TaskReporter
 from baguan.storage.errors import BaguanError
+from baguan.tasks.core.failures import message_for
+from baguan.tasks.core.jobs import Job
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.pipeline import Pipeline
+from baguan.tasks.graph.refresh import operations_of, refresh_of
+from baguan.tasks.graph.study import StudyPlan
 from baguan.tasks.ingest.stage import Ingest
-from baguan.tasks.jobs import Job
-from baguan.tasks.stages import Stage
 from baguan.tasks.training.stage import ForecasterJob
 
 _SECONDS_TO_RECORD = 20
@@ -69,7 +69,7 @@ def _signed_run() -> UUID:
 
 
 class PipelineRun:
-    board: Board
+    publisher: ArtifactPublisher
 
     def __init__(self, pipeline: Pipeline, terminal: Terminal) -> None:
         self.pipeline, self.terminal, self.name = pipeline, terminal, pipeline.config.name
@@ -83,7 +83,7 @@ class PipelineRun:
                 _run_as_flow(self.name, what, work)
         finally:
             if hasattr(self, "board"):
-                self.board.record_cancellation()
+                self.publisher.record_cancellation()
             self._await_records()
 
     @contextlib.contextmanager
@@ -92,7 +92,7 @@ class PipelineRun:
             crashes.ensure_automation(client)
             crashes.settle_the_dead(client)
         self._total = jobs
-        with _marked_as_ours(), Board(self.name, _signed_run()) as self.board:
+        with _marked_as_ours(), ArtifactPublisher(self.name, _signed_run()) as self.publisher:
             yield
             self._show_progress("Finished.")
 
@@ -153,7 +153,7 @@ class PipelineRun:
 
     def _variant(self, jobs: Sequence[Job]) -> None:
         """Hundreds of partitions that an earlier variant has stored would only crowd the page."""
-        self.board.stage_run = _signed_run()
+        self.publisher.stage_run = _signed_run()
         for job in jobs:
             if job.stage in (Stage.INGEST, Stage.STATISTICS, Stage.SYNTHESIS) and job.state() == "done":
                 self._done += 1
@@ -164,11 +164,11 @@ class PipelineRun:
         """A cluster is started only for a stage that has several jobs to do."""
 
         def work() -> None:
-            self.board.stage_run = _signed_run()
+            self.publisher.stage_run = _signed_run()
             self._stage(stage, on_cluster=jobs_for_dask > 1)
 
         if jobs_for_dask > 1:
-            from baguan.flows.cluster import task_runner
+            from baguan.flows.launch.cluster import task_runner
 
             with task_runner(self.pipeline.config.runtime, stage, jobs_for_dask) as runner:
                 _run_as_flow(self.name, stage, work, runner)
@@ -200,7 +200,7 @@ class PipelineRun:
                     BaguanError(state.message) if job in away else state.result(raise_on_failure=False)
                 )
             if job.stage == Stage.SUPERRES and (state.name != "Cached" or job is jobs[-1]):
-                table = summaries.superres_table(self.pipeline.superres, failures)
+                table = summaries.superres_table(self.pipeline.recipe.superres, failures)
                 self._show("superres", "Super-resolution against bicubic", table)
             # The variables are independent, and each takes hours; elsewhere one failure foretells the next.
             if failures and job.stage != Stage.SUPERRES and not on_cluster:
@@ -210,11 +210,13 @@ class PipelineRun:
     def _on_cluster(self, jobs: list[Job]) -> Iterator[tuple[Job, State[Any]]]:
         if not jobs:
             return
-        from baguan.flows.cluster import run_on_cluster
+        from baguan.flows.launch.cluster import run_on_cluster
 
         with self.terminal.working_on(f"{jobs[0].stage} on Dask"):
-            for done, (job, state) in enumerate(run_on_cluster(self.pipeline.config, jobs, self.board), start=1):
-                job.look_again()
+            for done, (job, state) in enumerate(
+                run_on_cluster(self.pipeline.config, jobs, self.publisher), start=1
+            ):
+                job.reload()
                 self.terminal.finished(str(state.name) if state.is_completed() else "Failed", job.name)
                 self.terminal.progress(done, len(jobs))
                 self._show_progress(f"Running {job.stage} on Dask.")
@@ -223,7 +225,7 @@ class PipelineRun:
     def _task(self, job: Job) -> State[Any]:
         @task(name=job.name, task_run_name=_literal(job.name), cache_policy=NO_CACHE, persist_result=False)
         def one_job() -> State[Any]:
-            reporter = TaskReporter(job, self.terminal, self.board, self._show_progress)
+            reporter = TaskReporter(job, self.terminal, self.publisher, self._show_progress)
             worked = self.pipeline.run_job(job, reporter)
             reporter.finished()
             return Completed() if worked else Completed(name="Cached")
@@ -235,13 +237,13 @@ class PipelineRun:
         return state
 
     def _show(self, title: str, description: str, text: str) -> None:
-        self.board.post(Notice(title, "markdown", lambda: text, description, self.board.flow_run))
+        self.publisher.post(Artifact(title, "markdown", lambda: text, description, self.publisher.flow_run))
 
     def _show_progress(self, now: str, share_of_task: float = 0) -> None:
         share = (self._done + share_of_task) / max(1, self._total)
         description = f"{summaries.literal(now)} {self._done} of {self._total} tasks done. {summaries.bar(share)}"
-        self.board.post(
-            Notice("progress", "progress", lambda: round(100 * share, 1), description, self.board.flow_run)
+        self.publisher.post(
+            Artifact("progress", "progress", lambda: round(100 * share, 1), description, self.publisher.flow_run)
         )
 
     def _await_records(self) -> None:

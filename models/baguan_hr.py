@@ -1,5 +1,6 @@
 """The bare BaguanHR network: normalised fields in, normalised changes out."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from baguan.models.patches import PatchNetwork, PatchShape
+from baguan.models.speed import Footprint
 from baguan.models.swin import SwinBlock
 
 
@@ -27,15 +29,25 @@ class BaguanHR(PatchNetwork):
         )
         self.add_head(shape.width)
 
-    def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
+    def encode(
+        self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, drop_path_draws: Tensor | None = None
+    ) -> Tensor:
         tokens = self.tokenise(pieces, day, hour)
-        for block, gains in zip(self.blocks, self._gains(chance), strict=True):
+        for block, gains in zip(self.blocks, self._gains(drop_path_draws), strict=True):
             tokens = block(tokens, gains)
         return tokens
 
-    def _gains(self, chance: Tensor | None) -> Sequence[Tensor | None]:
+    def footprint(self) -> Footprint:
+        shape, tokens = self.shape, math.prod(self.shape.tokens)
+        return Footprint.of(
+            self, tokens, shape.width, shape.depth, min(tokens, math.prod(shape.window)), self.positions.numel()
+        )
+
+    def _gains(self, drop_path_draws: Tensor | None) -> Sequence[Tensor | None]:
         """For each block (batch, 2): zero for a dropped branch. A rate inside a block would need its own graph."""
-        if chance is None or not self.shape.drop_path:
+        if drop_path_draws is None or not self.shape.drop_path:
             return [None] * len(self.blocks)
-        rates = torch.linspace(0, self.shape.drop_path, len(self.blocks), device=chance.device)[:, None, None]
-        return ((chance.transpose(0, 1).contiguous() >= rates) / (1 - rates)).unbind()
+        rates = torch.linspace(0, self.shape.drop_path, len(self.blocks), device=drop_path_draws.device)[
+            :, None, None
+        ]
+        return ((drop_path_draws.transpose(0, 1).contiguous() >= rates) / (1 - rates)).unbind()

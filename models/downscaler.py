@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from baguan.models.interpolation import bicubic_matrix
+from baguan.models.speed import Footprint
 from baguan.models.swin2sr import Swin2SR
 from baguan.models.tiling import HALO, Axis
 
@@ -68,6 +69,11 @@ class Downscaler(nn.Module):
         place = place.reshape(-1, *points.shape).transpose(0, 1)
         residual = self.network((windows - self.mean).div_(self.std), self.roughness, place, hour, head)
         return self.interpolate(windows, head) + self.scale_of(head) * residual
+
+    def footprint(self) -> Footprint:
+        """Of one tile."""
+        shape, tokens = self.network.shape, self.rows.tile * self.cols.tile
+        return Footprint.of(self, tokens, shape.width, sum(shape.depths), shape.window**2, self.learned.numel())
 
     def scale_of(self, head: Tensor | None) -> Tensor:
         return self.scale[None] if head is None else self.scale[head, None]

@@ -1,4 +1,4 @@
-"""Inputs that do not come from the state: the coming step's sunshine, and the weather at a region's rim."""
+"""Inputs that do not come from the state: the coming step's sunshine, and the weather at a region's boundary."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from baguan.models.solar import cos_zenith
 _SUN_SAMPLES = 6
 
 
-def rim_mask(shape: tuple[int, int], width: int, device: torch.device | None = None) -> Tensor:
+def boundary_mask(shape: tuple[int, int], width: int, device: torch.device | None = None) -> Tensor:
     """(rows, cols): true in the outer `width` rows and columns."""
     mask = torch.ones(shape, dtype=torch.bool, device=device)
     mask[width : shape[0] - width, width : shape[1] - width] = False

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from baguan.models.forcing import Insolation, rim_mask
+from baguan.models.forcing import Insolation, boundary_mask
 from baguan.models.patches import PatchNetwork
 from baguan.models.pieces import pieces_of
 from baguan.models.siamese import Baguan
@@ -40,51 +40,53 @@ class Forecaster(nn.Module):
         self.boundary_width, self.insolation = boundary_width, insolation
         channels, grid = network.shape.outputs, network.grid
         # `scale` is the size, in physical units, of one unit of the network's output.
-        for name, start in (
-            ("mean", 0),
-            ("std", 1),
-            ("scale", 1),
-            ("lower", -torch.inf),
-            ("upper", torch.inf),
-        ):
+        for name, start in (("mean", 0), ("std", 1), ("scale", 1), ("lower", -torch.inf), ("upper", torch.inf)):
             self.register_buffer(name, torch.full((channels, 1, 1), float(start)))
         self.register_buffer("valid", torch.ones(channels, *grid, dtype=torch.bool))
         self.register_buffer("statics", torch.zeros(statics, *grid))
 
     def forward(
-        self, state: Tensor, day: Tensor, hour: Tensor, chance: Tensor | None = None, given: Tensor | None = None
+        self,
+        state: Tensor,
+        day: Tensor,
+        hour: Tensor,
+        drop_path_draws: Tensor | None = None,
+        forcing: Tensor | None = None,
     ) -> Tensor:
-        """The next state before `constrain`, finite everywhere.
+        """The next state (batch, channels, rows, cols) before `constrain`, in physical units and without NaN.
 
-        `state`: (batch, channels or inputs, rows, cols), NaN where missing; `day` and `hour` are its own.
-        `given` comes from outside. With a boundary it is the next state, of which only the rim is read; for
-        Baguan's regional model, the coarse model's tokens.
+        `state`: (batch, channels or inputs, rows, cols), NaN where missing, with its `day` from 0 and `hour` UTC.
+        `forcing`: the next state, of which only the boundary is read; or for a regional Baguan, the coarse tokens.
         """
-        rim, outer = (given, {}) if self.boundary_width or given is None else (None, {"outer": given})
-        tokens = self.network.encode(self.normalised(state, day, hour, rim), day, hour, chance, **outer)
+        boundary, outer = (forcing, {}) if self.boundary_width or forcing is None else (None, {"outer": forcing})
+        tokens = self.network.encode(
+            self.normalised(state, day, hour, boundary), day, hour, drop_path_draws, **outer
+        )
         after = self.next_state(state, tokens)
-        if rim is None:
+        if boundary is None:
             return after
-        forced = torch.where(self._forced(rim), rim[:, : self.inputs], after[:, : self.inputs])
+        forced = torch.where(self._forced(boundary), boundary[:, : self.inputs], after[:, : self.inputs])
         return torch.cat([forced, after[:, self.inputs :]], dim=1)
 
-    def _rim(self) -> Tensor:
-        return rim_mask(self.network.grid, self.boundary_width, self.mean.device)
+    def _boundary(self) -> Tensor:
+        return boundary_mask(self.network.grid, self.boundary_width, self.mean.device)
 
-    def _forced(self, given: Tensor) -> Tensor:
-        return self._rim() & self.valid[: self.inputs] & ~given[:, : self.inputs].isnan()
+    def _forced(self, forcing: Tensor) -> Tensor:
+        return self._boundary() & self.valid[: self.inputs] & ~forcing[:, : self.inputs].isnan()
 
     @property
     def predicted(self) -> Tensor:
         """(channels, rows, cols): the points that are the model's own work, and so count in the loss."""
-        return self.valid & ~self._rim() if self.boundary_width else self.valid
+        return self.valid & ~self._boundary() if self.boundary_width else self.valid
 
     def _pieces(self, state: Tensor) -> list[slice]:
         return pieces_of(self.inputs, state[:, 0].numel())
 
-    def normalised(self, state: Tensor, day: Tensor, hour: Tensor, rim: Tensor | None = None) -> Iterator[Tensor]:
-        """The network's inputs, a few channels at a time: the state, the statics, the sunshine, and how the rim
-        will change."""
+    def normalised(
+        self, state: Tensor, day: Tensor, hour: Tensor, boundary: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """The network's inputs, a few channels at a time: the state, the statics, the sunshine, and how the
+        boundary will change."""
         for piece in self._pieces(state):
             yield (self._known(state, piece) - self.mean[piece]) / self.std[piece]
         yield self.statics.expand(len(state), -1, -1, -1)
@@ -92,8 +94,10 @@ class Forecaster(nn.Module):
             yield self.insolation(day, hour, self.lead_hours)
         if self.boundary_width:
             own = slice(self.inputs)
-            rim = torch.full_like(state, torch.nan) if rim is None else rim
-            yield torch.where(self._forced(rim), (rim[:, own] - self._known(state, own)) / self.scale[own], 0.0)
+            boundary = torch.full_like(state, torch.nan) if boundary is None else boundary
+            yield torch.where(
+                self._forced(boundary), (boundary[:, own] - self._known(state, own)) / self.scale[own], 0.0
+            )
 
     def next_state(self, state: Tensor, tokens: Tensor) -> Tensor:
         bases = (self._known(state, piece) if self.residual else self.mean[piece] for piece in self._pieces(state))

@@ -48,7 +48,7 @@ class Interleaved(Baguan):
         pieces: Iterable[Tensor],
         day: Tensor,
         hour: Tensor,
-        chance: Tensor | None = None,
+        drop_path_draws: Tensor | None = None,
         outer: Tensor | None = None,
     ) -> Tensor:
         points, ways = self._points(day.device), len(self.ways)

@@ -15,6 +15,7 @@ from baguan.models.calendar import CalendarEmbedding
 from baguan.models.choices import CalendarKind
 from baguan.models.embedding import HierarchicalEmbedding
 from baguan.models.pieces import pieces_of
+from baguan.models.speed import Footprint
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,17 @@ class PatchNetwork(nn.Module):
         self.head = nn.Linear(width, self.shape.outputs * self.shape.output_points, bias=False)
         nn.init.zeros_(self.head.weight)
 
-    def encode(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, chance: Tensor | None = None) -> Tensor:
+    def encode(
+        self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, drop_path_draws: Tensor | None = None
+    ) -> Tensor:
         """To the tokens that `decode` reads.
 
-        `chance`: (batch, depth, 2) uniform numbers that decide which branches are dropped in training. They come
-        from the caller so that a sample's fate does not depend on how the batch is split.
+        `drop_path_draws`: (batch, depth, 2) uniform numbers that decide which branches are dropped in training.
+        They come from the caller so that a sample's fate does not depend on how the batch is split.
         """
+        raise NotImplementedError
+
+    def footprint(self) -> Footprint:
         raise NotImplementedError
 
     def tokenise(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor) -> Tensor:
@@ -124,12 +130,10 @@ class PatchNetwork(nn.Module):
 
     def _blended(self, windows: Tensor) -> Tensor:
         """The sum of each token's tapered window. Without it, large patches leave a step at every edge."""
-        (down, across), (rows, cols), patch, halo = (
-            self.shape.tokens,
-            self.shape.grid,
-            self.shape.patch,
-            self.shape.halo,
-        )
+        (down, across) = self.shape.tokens
+        (rows, cols) = self.shape.grid
+        patch = self.shape.patch
+        halo = self.shape.halo
         side = torch.arange(patch + 2 * halo, device=windows.device) + 0.5
         ramp = (torch.minimum(side, side.flip(0)) / (2 * halo)).clamp(max=1)
         tapered = (windows.unflatten(-1, (-1, len(side) ** 2)) * torch.outer(ramp, ramp).flatten()).flatten(3)

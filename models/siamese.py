@@ -1,5 +1,6 @@
 """The bare Baguan network: one ViT encoder for both frames, and a cross-self decoder that makes the second."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from baguan.models.patches import PatchNetwork, PatchShape
+from baguan.models.speed import Footprint
 from baguan.models.vit import LeadEmbedding, VitBlock
 
 
@@ -75,7 +77,7 @@ class Baguan(PatchNetwork):
         pieces: Iterable[Tensor],
         day: Tensor,
         hour: Tensor,
-        chance: Tensor | None = None,
+        drop_path_draws: Tensor | None = None,
         outer: Tensor | None = None,
     ) -> Tensor:
         """A forecast: all of the second frame is masked. `outer`: (batch, down, across, outer width)."""
@@ -101,6 +103,11 @@ class Baguan(PatchNetwork):
         seen = self._encoded(tokens.gather(1, places[..., None].expand(-1, -1, tokens.shape[-1])), lead)
         whole = None if first is None else self._encoded(self.tokenise(first, day, hour).flatten(1, 2), lead)
         return self._decoded(whole, seen, places, lead)
+
+    def footprint(self) -> Footprint:
+        shape, tokens = self.shape, math.prod(self.shape.tokens)
+        blocks = shape.depth + 2 * shape.decoder_depth * shape.decoder_width / shape.width
+        return Footprint.of(self, tokens, shape.width, blocks, tokens, self.positions.numel())
 
     def points_of(self, places: Tensor) -> Tensor:
         """(batch, 1, rows, cols): which points lie in the patches at `places`."""

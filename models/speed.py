@@ -21,6 +21,26 @@ class Speed:
     compiled: bool = False
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """Of a network's forward pass on one sample. Each of its `blocks` is given `stream` values."""
+
+    parameters: int
+    flops: float
+    stream: int
+    blocks: float
+
+    @classmethod
+    def of(
+        cls, network: nn.Module, tokens: int, width: int, blocks: float, attended: int, fixed: int = 0
+    ) -> "Footprint":
+        """A token meets every weight but those `fixed` to a place, and in each block `attended` other tokens."""
+        parameters = sum(parameter.numel() for parameter in network.parameters())
+        return cls(
+            parameters, tokens * (2 * (parameters - fixed) + 4 * attended * width * blocks), tokens * width, blocks
+        )
+
+
 @cache
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`torch.compile`, with settings that hold only during its calls."""

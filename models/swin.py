@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from baguan.models.linear import Linear, linear
 from baguan.models.speed import Block
 
 
@@ -79,7 +78,7 @@ class WindowAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.qkv = nn.Linear(width, 3 * width)
-        self.out = Linear(width, width)
+        self.out = nn.Linear(width, width)
         self.log_scale = nn.Parameter(torch.full((heads, 1), math.log(10)))
         self.position_bias = None
         if relative_bias:
@@ -89,7 +88,7 @@ class WindowAttention(nn.Module):
         batch, by_head = len(tokens), (self.heads, -1)
         # Three products, not one: slicing a joint result would cost a copy in each direction.
         query, key, value = (
-            linear(tokens, weight, bias).unflatten(-1, by_head)
+            F.linear(tokens, weight, bias).unflatten(-1, by_head)
             for weight, bias in zip(self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True)
         )
         query = query * (_inverse_norm(query) * self.log_scale.clamp(max=math.log(100)).exp())
@@ -135,7 +134,9 @@ class SwinBlock(Block):
         self.window, self.shifted, self.periodic = window, shifted, periodic
         self.attention = WindowAttention(width, heads, relative_bias)
         self.attention_norm = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(Linear(width, mlp_ratio * width), nn.GELU(), Linear(mlp_ratio * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, mlp_ratio * width), nn.GELU(), nn.Linear(mlp_ratio * width, width)
+        )
         self.mlp_norm = nn.LayerNorm(width)
         nn.init.zeros_(self.attention_norm.weight)
         nn.init.zeros_(self.mlp_norm.weight)

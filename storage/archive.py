@@ -19,10 +19,10 @@ from baguan.storage.fingerprint import canonical_json, digest_field, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
-from baguan.storage.periods import Times, describe_times
+from baguan.storage.periods import ORIGIN, Times, describe_times
 from baguan.storage.shards import BrokenShard, ReadRange
 from baguan.storage.variables import Channel, Variable
-from baguan.storage.zarr_layout import MAX_TIMES_PER_SHARD, ORIGIN, ZarrLayout
+from baguan.storage.zarr_layout import MAX_TIMES_PER_SHARD, ZarrLayout
 
 FORMAT_VERSION = 1
 # A static field is filed under this one time.
@@ -82,7 +82,8 @@ class Archive:
 
     def reload(self) -> None:
         self._pages.clear()
-        self.__dict__.pop("_description", None)
+        with contextlib.suppress(AttributeError):
+            del self._description
 
     @cached_property
     def _description(self) -> dict[str, Any]:

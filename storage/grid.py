@@ -72,10 +72,12 @@ class Grid:
         inside_cols = self.periodic or (cols[0] >= -margin and cols[-1] <= self.cols - 1 + margin)
         return bool(inside_rows and inside_cols)
 
-    def inside(self, rim: int) -> "Grid":
+    def inside(self, boundary: int) -> "Grid":
         """Without so many rows and columns at each edge."""
-        corner = (self.north - rim * self.lat_step, self.west + rim * self.lon_step)
-        return Grid.canonical(*corner, self.lat_step, self.lon_step, self.rows - 2 * rim, self.cols - 2 * rim)
+        corner = (self.north - boundary * self.lat_step, self.west + boundary * self.lon_step)
+        return Grid.canonical(
+            *corner, self.lat_step, self.lon_step, self.rows - 2 * boundary, self.cols - 2 * boundary
+        )
 
     @property
     def area(self) -> tuple[float, float, float, float]:

@@ -131,3 +131,7 @@ def describe_times(times: Times, step_hours: int, most: int = 6) -> str:
     runs = np.split(times, np.flatnonzero(np.diff(times) != step_hours) + 1)
     texts = ["/".join(dict.fromkeys((format_time(run[0]), format_time(run[-1])))) for run in runs[:most]]
     return ", ".join(texts) + (f" and {len(runs) - most} more runs" if len(runs) > most else "")
+
+
+# ERA5 begins here. With a fixed origin, earlier dates can be added without moving any stored field.
+ORIGIN = parse_time("1940-01-01")

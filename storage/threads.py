@@ -1,7 +1,5 @@
 """The threads on which fields are decoded, encoded and checked. Those libraries release the interpreter's lock."""
 
-import ctypes
-import platform
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -12,7 +10,6 @@ import psutil
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _MOST_THREADS = 16
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cores() -> int:
@@ -20,18 +17,8 @@ def usable_cores() -> int:
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
-def _reuse_freed_memory() -> None:
-    """glibc hands each freed field back to the kernel, and faulting the next one in costs more than decoding it.
-    These are the limits to which it would raise its own thresholds after meeting a block of 32 MiB."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**26)
-
-
 @cache
 def _pool() -> ThreadPoolExecutor:
-    _reuse_freed_memory()
     # One more than there are cores, since each also waits for storage.
     return ThreadPoolExecutor(min(usable_cores() + 1, _MOST_THREADS), "fields")
 

@@ -11,12 +11,10 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from baguan.storage.grid import Grid
-from baguan.storage.periods import parse_time
+from baguan.storage.periods import ORIGIN
 from baguan.storage.shards import ShardCodec
 from baguan.storage.variables import Variable
 
-# ERA5 begins here. With a fixed origin, earlier dates can be added without moving any stored field.
-ORIGIN = parse_time("1940-01-01")
 MAX_TIMES_PER_SHARD = 512
 _SHARD_BYTES = 20e6
 _CHUNK_BYTES = 250e3
@@ -56,13 +54,7 @@ class ZarrLayout:
     def index(self, time: Any) -> Any:
         return (time - ORIGIN) // self.step_hours
 
-    def declare(
-        self,
-        group: zarr.Group,
-        variables: Iterable[Variable],
-        levels: list[int],
-        length: int,
-    ) -> None:
+    def declare(self, group: zarr.Group, variables: Iterable[Variable], levels: list[int], length: int) -> None:
         """Create or grow the arrays. Repeating it, also after a kill half way, is harmless."""
         axes = {
             "time": np.arange(length, dtype=np.int64) * self.step_hours,

@@ -45,7 +45,7 @@ def prefect_api():
     """The variables that point a command at one Prefect server, shared because it is slow to start."""
     from prefect.settings import get_current_settings
 
-    from baguan.flows.server import prefect_server
+    from baguan.flows.server.connection import prefect_server
 
     with prefect_server():
         api = get_current_settings().api

@@ -1,4 +1,4 @@
-"""What a regional model is given at its rim: another forecast, or in hindsight the analyses."""
+"""What a regional model is given at its boundary: another forecast, or in hindsight the analyses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from baguan.models.forcing import rim_mask
+from baguan.models.forcing import boundary_mask
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time
-from baguan.tasks.forecast.ensemble import mean_of
-from baguan.tasks.forecast.exported import open_exported
-from baguan.tasks.forecast.fitness import Fitness
-from baguan.tasks.forecast.holes import completed, interpolated_with_holes
-from baguan.tasks.forecast.rollout import Given
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.forecast.initial import InitialConditions, NotPublished, onto
 from baguan.tasks.forecast.settings import DrivingModelSettings, ForecastFilesSettings
-from baguan.tasks.forecast.supply import NotPublished, Supply, onto
 from baguan.tasks.ingest.forecast_files import ForecastFiles, reading_grid
 from baguan.tasks.ingest.geometry import Geometry
 from baguan.tasks.ingest.inventory import Inventory
@@ -26,8 +23,11 @@ from baguan.tasks.ingest.services.opendata import OpenDataForecast
 from baguan.tasks.ingest.settings import FilesSettings, OpenDataSettings
 from baguan.tasks.ingest.stage import wanted_fields
 from baguan.tasks.ingest.user_files import matching
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.settings import Runtime
+from baguan.tasks.model.exported import open_exported
+from baguan.tasks.model.fitness import Fitness
+from baguan.tasks.model.holes import completed, interpolated_with_holes
+from baguan.tasks.model.rollout import Forcing
+from baguan.tasks.model.routes import mean_of
 
 # The last step of IFS forecasts from 00 and 12 UTC, and of those in between.
 _OPEN_DATA_HOURS = {0: 360, 6: 144}
@@ -51,13 +51,13 @@ def _regridded(field: np.ndarray, theirs: Grid, ours: Grid, valid: np.ndarray) -
 
 
 @dataclass(frozen=True)
-class Rim:
+class Boundary:
     """For a forecast from `start` that steps to each of `times`. All is fetched before the model runs.
 
-    `valid` (channels, rows, cols) is where the model has values, and `width` is its rim's.
+    `valid` (channels, rows, cols) is where the model has values, and `width` is its boundary's.
     """
 
-    supply: Supply
+    conditions: InitialConditions
     start: int
     times: Sequence[int]
     valid: np.ndarray
@@ -65,38 +65,38 @@ class Rim:
     runtime: Runtime
     reporter: Reporter
 
-    def given_by(self, driver: Any) -> tuple[Given, str]:
-        """The states at the rim, and a label that says what they are. Without a `driver`, the source's own."""
-        own = driver or default_driver(self.supply.settings)
+    def forcing_from(self, driver: Any) -> tuple[Forcing, str]:
+        """The states at the boundary, and a label that says what they are. Without a `driver`, the source's own."""
+        own = driver or default_driver(self.conditions.settings)
         try:
             states, label = self._forecast(own) if own else self._analyses()
         except NotPublished as unpublished:
             if driver or not isinstance(own, ForecastFilesSettings):
                 raise
-            if (self.supply.latest() or 0) < self.times[-1]:
+            if (self.conditions.latest() or 0) < self.times[-1]:
                 raise NotPublished(
-                    f"{unpublished} This model needs a forecast at its rim: give `--boundary`."
+                    f"{unpublished} This model needs a forecast at its boundary: give `--boundary`."
                 ) from None
             states, label = self._analyses()
-        grid, cure = self.supply.grid, "Mend it, or give another with `--boundary` or `boundary.forecasts`."
-        rim = rim_mask(grid.shape, self.width).numpy()
+        grid, cure = self.conditions.grid, "Mend it, or give another with `--boundary` or `boundary.forecasts`."
+        boundary = boundary_mask(grid.shape, self.width).numpy()
         for time, state in zip(self.times, states, strict=True):
             what = f"At +{time - self.start} h the boundary, from {label},"
-            completed(state, self.supply.inputs, self.valid, grid, what, cure, rim)
+            completed(state, self.conditions.inputs, self.valid, grid, what, cure, boundary)
         return lambda times: torch.from_numpy(states[[self.times.index(int(times[0]))]]), label
 
     def _analyses(self) -> tuple[np.ndarray, str]:
-        if (self.supply.latest() or 0) < self.times[-1]:
+        if (self.conditions.latest() or 0) < self.times[-1]:
             raise BaguanError(
-                f"This model needs the weather at its rim up to {format_time(self.times[-1])}, and there is "
+                f"This model needs the weather at its boundary up to {format_time(self.times[-1])}, and there is "
                 "no analysis of "
                 "it yet. Give a forecast with `--boundary` or `boundary.forecasts`, such as `opendata`."
             )
-        self.reporter.warn("The rim comes from analyses. That is hindsight, and a best case.")
-        return self.supply.series(self.times, self.reporter).read(self.times), "analyses (best case)"
+        self.reporter.warn("The boundary comes from analyses. That is hindsight, and a best case.")
+        return self.conditions.series(self.times, self.reporter).read(self.times), "analyses (best case)"
 
     def _forecast(self, driver: Any) -> tuple[np.ndarray, str]:
-        states = np.empty((len(self.times), len(self.supply.inputs), *self.supply.grid.shape), np.float32)
+        states = np.empty((len(self.times), len(self.conditions.inputs), *self.conditions.grid.shape), np.float32)
         if isinstance(driver, DrivingModelSettings):
             return states, self._from_model(driver.path, states)
         if isinstance(driver, ForecastFilesSettings):
@@ -114,19 +114,19 @@ class Rim:
                 raise NotPublished(
                     f"{what} no {channel.name} at +{lacking[0] - self.start} h from {format_time(self.start)}."
                 )
-            index = self.supply.inputs.index(channel)
+            index = self.conditions.inputs.index(channel)
             for time, field in fields.items():
                 states[self.times.index(time), index] = _regridded(
-                    field, inventory.grid, self.supply.grid, self.valid[index]
+                    field, inventory.grid, self.conditions.grid, self.valid[index]
                 )
 
     def _from_files(self, patterns: Sequence[str], states: np.ndarray) -> None:
         paths = [path for pattern in patterns for path in matching(pattern)]
-        files = ForecastFiles(paths, self.supply.around.recogniser).of(self.start)
-        inventory = Inventory(files, reading_grid(files, self.supply.grid, "The boundary's forecast"))
+        files = ForecastFiles(paths, self.conditions.context.recogniser).of(self.start)
+        inventory = Inventory(files, reading_grid(files, self.conditions.grid, "The boundary's forecast"))
         self._read(
             inventory,
-            dict.fromkeys(self.supply.inputs, self.times),
+            dict.fromkeys(self.conditions.inputs, self.times),
             states,
             f"The files at {', '.join(patterns)} have",
         )
@@ -136,27 +136,30 @@ class Rim:
             t % 6 for t in self.times
         ):
             raise BaguanError(
-                f"Open data gives a rim every 6 hours, up to {last} h from this start. Choose another lead or "
+                f"Open data gives a boundary every 6 hours, up to {last} h from this start. Choose another lead or "
                 "start."
             )
-        wanted = wanted_fields(self.supply.inputs, np.array(self.times))
-        around = replace(self.supply.writable, role="boundary", wanted=wanted, refreshing=True)
-        source = OpenDataForecast(onto(settings, self.supply.grid), around, self.start)
+        wanted = wanted_fields(self.conditions.inputs, np.array(self.times))
+        context = replace(self.conditions.writable, role="boundary", wanted=wanted, refreshing=True)
+        source = OpenDataForecast(onto(settings, self.conditions.grid), context, self.start)
         if lacking := [channel.name for channel in wanted if not source.offers(channel)]:
             raise BaguanError(
-                f"Open data has no {', '.join(lacking)} for the rim. Choose another `boundary.forecasts`."
+                f"Open data has no {', '.join(lacking)} for the boundary. Choose another `boundary.forecasts`."
             )
         for inventory, part in source.deliver(wanted, self.reporter):
             self._read(inventory, part, states, "ECMWF open data has")
 
     def _from_model(self, path: str, states: np.ndarray) -> str:
-        model, supply = open_exported(path), self.supply
+        model, conditions = open_exported(path), self.conditions
         about, names = model.about, [channel.name for channel in model.about.channels]
-        lacking = [channel.name for channel in supply.inputs if channel.name not in names]
+        lacking = [channel.name for channel in conditions.inputs if channel.name not in names]
         for wrong, problem in (
             (lacking, f"does not forecast {', '.join(lacking)}"),
             (about.architecture.boundary_width, "needs a boundary itself"),
-            (not about.grid.covers(supply.grid, 0.5), f"does not cover this model's grid, being on {about.grid}"),
+            (
+                not about.grid.covers(conditions.grid, 0.5),
+                f"does not cover this model's grid, being on {about.grid}",
+            ),
             (
                 any((time - self.start) % min(model.files) for time in self.times),
                 f"steps only by {min(model.files)} h",
@@ -165,8 +168,8 @@ class Rim:
             if wrong:
                 raise BaguanError(f"The driving model {path} {problem}. Choose another.")
         inputs = [channel for channel in about.channels if not channel.variable.output_only]
-        outer = Supply(onto(supply.settings, about.grid), about.grid, inputs, supply.around)
-        ensemble, catalogue = model.ensemble(self.runtime), supply.around.recogniser.catalogue
+        outer = InitialConditions(onto(conditions.settings, about.grid), about.grid, inputs, conditions.context)
+        ensemble, catalogue = model.ensemble(self.runtime), conditions.context.recogniser.catalogue
         fitness = Fitness.of(
             ensemble.models[min(model.files)], about.channels, about.grid, catalogue, f"The driving model {path}"
         )
@@ -180,8 +183,8 @@ class Rim:
         ):
             fitness.require(members[:, 0], lead)
             theirs = mean_of(members)[0].cpu().numpy()
-            for index, channel in enumerate(supply.inputs):
+            for index, channel in enumerate(conditions.inputs):
                 ours[index] = _regridded(
-                    theirs[names.index(channel.name)], about.grid, supply.grid, self.valid[index]
+                    theirs[names.index(channel.name)], about.grid, conditions.grid, self.valid[index]
                 )
         return f"the forecast of the Baguan model {model.id}"

@@ -9,14 +9,14 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
 from baguan.storage.periods import format_time, now, parse_time
+from baguan.tasks.core.jobs import Job, State
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.forecast.initial import NotPublished
 from baguan.tasks.forecast.making import Forecasting
 from baguan.tasks.forecast.products import ProductWriter
 from baguan.tasks.forecast.settings import OperationsSettings, Product
-from baguan.tasks.forecast.supply import NotPublished
 from baguan.tasks.forecast.writer import read_netcdf
-from baguan.tasks.jobs import Job, State
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
 
 FORMAT_VERSION = 1
 FORECAST, NOTE = "forecast.nc", "forecast.json"
@@ -75,12 +75,12 @@ class CycleJob(Job):
         )
 
     def _publish_newest(self, reporter: Reporter) -> bool:
-        supply, oldest = self.forecasting.supply, now() - self.settings.max_age_hours
-        latest, done = supply.latest(), published(self.operations, oldest)
+        conditions, oldest = self.forecasting.conditions, now() - self.settings.max_age_hours
+        latest, done = conditions.latest(), published(self.operations, oldest)
         self._obstacle = f"The newest analysis is of {format_time(latest)}." if latest else "There is no analysis."
         for start in self._cycles(min(latest or 0, now()), max([oldest, *(start + 1 for start in done)])):
             try:
-                if not supply.has(start, reporter):
+                if not conditions.has(start, reporter):
                     raise NotPublished(f"The analysis of {format_time(start)} has not been published.")
                 self._publish(start, reporter)
                 return True

@@ -8,15 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from baguan.storage.periods import format_time
-from baguan.tasks.forecast.boundaries import Rim
-from baguan.tasks.forecast.ensemble import mean_of, routes_to
-from baguan.tasks.forecast.exported import FinishedModel
-from baguan.tasks.forecast.fitness import Fitness
-from baguan.tasks.forecast.rollout import Given
-from baguan.tasks.forecast.supply import Supply
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.forecast.boundaries import Boundary
+from baguan.tasks.forecast.initial import InitialConditions
 from baguan.tasks.forecast.writer import Forecast, States
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.settings import Runtime
+from baguan.tasks.model.exported import FinishedModel
+from baguan.tasks.model.fitness import Fitness
+from baguan.tasks.model.rollout import Forcing
+from baguan.tasks.model.routes import mean_of, routes_to
 
 
 def attributes_of(model: FinishedModel, start: int) -> dict[str, Any]:
@@ -37,21 +37,22 @@ def checked_states(
 
 @dataclass(frozen=True)
 class Forecasting:
-    """`driver` says which forecast gives the rim, if the model has one."""
+    """`driver` says which forecast gives the boundary, if the model has one."""
 
     model: FinishedModel
-    supply: Supply
+    conditions: InitialConditions
     driver: Any
     runtime: Runtime
 
     def __call__(
-        self, start: int, lead_hours: int, reporter: Reporter, members: bool = False, given: Given | None = None
+        self, start: int, lead_hours: int, reporter: Reporter, members: bool = False, forcing: Forcing | None = None
     ) -> tuple[Forecast, States]:
-        """States come at every multiple of the shortest model's lead."""
+        """From the analysis at `start`, in hours since 1970: the forecast's labels, and its lazy states.
+        Those are (channels, rows, cols) in physical units, at every multiple of the shortest model's lead."""
         model, about, step = self.model, self.model.about, min(self.model.files)
         leads, attributes = list(range(step, lead_hours + 1, step)), attributes_of(model, start)
-        analyses = self.supply.series([start], reporter)
-        ensemble, catalogue = model.ensemble(self.runtime), self.supply.around.recogniser.catalogue
+        analyses = self.conditions.series([start], reporter)
+        ensemble, catalogue = model.ensemble(self.runtime), self.conditions.context.recogniser.catalogue
         fitness = Fitness.of(ensemble.models[step], about.channels, about.grid, catalogue)
 
         # Read each time, since a state that is kept alive may be gigabytes.
@@ -59,14 +60,14 @@ class Forecasting:
             return fitness.start(analyses.read([start]), f"The analysis of {format_time(start)}")
 
         if width := about.architecture.boundary_width:
-            initial()  # A start that will be refused must not wait for the rim's download.
+            initial()  # A start that will be refused must not wait for the boundary's download.
             times, valid = [start + lead for lead in leads], fitness.valid.cpu().numpy()
-            rim = Rim(self.supply, start, times, valid, width, self.runtime, reporter)
-            given, attributes["boundary"] = rim.given_by(self.driver)
+            boundary = Boundary(self.conditions, start, times, valid, width, self.runtime, reporter)
+            forcing, attributes["boundary"] = boundary.forcing_from(self.driver)
         most = max(map(len, routes_to(lead_hours, list(model.files), model.pruning).values())) if members else None
 
         def states() -> Iterator[tuple[int, np.ndarray]]:
-            made = (one[:, 0] for one in ensemble.forecast(initial(), np.array([start]), leads, given))
+            made = (one[:, 0] for one in ensemble.forecast(initial(), np.array([start]), leads, forcing))
             yield from checked_states(leads, made, fitness, members, reporter)
 
         return Forecast(about.channels, about.grid, start, attributes, most, initial=lambda: initial()[0]), states()

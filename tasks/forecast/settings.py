@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from baguan.tasks.ingest.settings import AreaSetting, OpenDataSettings, as_list
+from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.ingest.settings import AreaSetting, OpenDataSettings
 from baguan.tasks.observations.settings import Paths
-from baguan.tasks.settings import Settings
 
 
 class ForecastFilesSettings(Settings):

@@ -81,7 +81,7 @@ class DataSet(Source, ABC):
     def name(self) -> str:
         if self.settings.name:
             return self.settings.name
-        homes = homes_under(self.run.root)
+        homes = homes_under(self.context.root)
         unclaimed = {folder for folder, home in homes.items() if not home}
         candidates = itertools.chain(
             self._at_home({folder: home for folder, home in homes.items() if self._is_member(home)}),
@@ -90,7 +90,7 @@ class DataSet(Source, ABC):
         )
         if known := next(candidates, None):
             return known
-        paths = sorted(from_root(self.run.root, path) for path in self.settings.paths)
+        paths = sorted(from_root(self.context.root, path) for path in self.settings.paths)
         words = [word for part in Path(self.settings.paths[0]).parts for word in re.findall(r"^[\w-]+", part)]
         names = (f"{words[-1][:24] if words else 'data'}-{fingerprint([paths, n])[:6]}" for n in itertools.count())
         return next(name for name in names if not ((one := self.archive_named(name)) and one.folder in homes))
@@ -102,21 +102,22 @@ class DataSet(Source, ABC):
                 yield home.name
 
     def _is_member(self, home: Home | None) -> bool:
-        return bool(home and self.run.project and self.run.project.config in home.projects)
+        return bool(home and self.context.project and self.context.project.config in home.projects)
 
     def _is_alone_in(self, home: Home) -> bool:
-        root, ours = self.run.root, self.run.project
+        root, ours = self.context.root, self.context.project
         others = (one for one in projects_of(root) if not ours or one.config != ours.config)
         return not any(one.config in home.projects and not one.has_gone(root) for one in others)
 
     def _is_at(self, home: Home, archive: Archive) -> bool:
         """Whether `paths` are the archive's home."""
-        run, paths, member = self.run, set(self.settings.paths), self._is_member(home)
+        context, paths, member = self.context, set(self.settings.paths), self._is_member(home)
         if member and paths == set(home.paths):
             return True
-        folder = home.folders.get(run.project.config, "") if run.project else ""
+        folder = home.folders.get(context.project.config, "") if context.project else ""
         places = [
-            {path, _moved(path, home.root, run.root.url), _moved(path, folder, run.folder)} for path in home.paths
+            {path, _moved(path, home.root, context.root.url), _moved(path, folder, context.folder)}
+            for path in home.paths
         ]
         left = [spellings for spellings in places if not spellings & paths]
         added = paths.difference(*places)
@@ -134,9 +135,9 @@ class DataSet(Source, ABC):
 
     def _left_by_version_1(self, unclaimed: set[Folder]) -> Iterator[str]:
         """It named an archive after its config, so projects that were called alike may have written to one."""
-        if not unclaimed or not (ours := self.run.project):
+        if not unclaimed or not (ours := self.context.project):
             return
-        root, suffix = self.run.root, "-initial" * (self.run.role == "initial")
+        root, suffix = self.context.root, "-initial" * (self.context.role == "initial")
         others = [one for one in projects_of(root) if one.config != ours.config]
         contested = {one.first_name for one in others if not one.has_gone(root)}
         for name in dict.fromkeys([ours.first_name, *(one.first_name for one in others)]):
@@ -157,16 +158,16 @@ class DataSet(Source, ABC):
     def claim(self, archive: Archive) -> None:
         if self._claimed(archive) == Home.of(archive.folder):
             return
-        if self.run.project:
-            self.run.project.register(self.run.root)
+        if self.context.project:
+            self.context.project.register(self.context.root)
         with Lease(archive.folder / "leases" / "home"):
             archive.folder.write_json(_HOME, {"format": FORMAT_VERSION, **asdict(self._claimed(archive))})
 
     def _claimed(self, archive: Archive) -> Home:
         """The archive's record, with this project in it."""
-        run = self.run
-        ours = {run.project.config: run.folder} if run.project else {}
-        home = Home(self.name, sorted(self.settings.paths), run.root.url, ours, list(ours))
+        context = self.context
+        ours = {context.project.config: context.folder} if context.project else {}
+        home = Home(self.name, sorted(self.settings.paths), context.root.url, ours, list(ours))
         if not (known := Home.of(archive.folder)):
             return home
         if self.is_guest_in(archive):
@@ -177,7 +178,7 @@ class DataSet(Source, ABC):
 
     def other_archives(self) -> Iterator[tuple[Archive, str]]:
         """The archives of other files under this root, each with the name by which it can be shared."""
-        root = self.run.root
+        root = self.context.root
         first_names = [one.first_name + suffix for one in projects_of(root) for suffix in ("", "-initial")]
         for folder, home in homes_under(root).items():
             for name in dict.fromkeys([home.name] if home else first_names):

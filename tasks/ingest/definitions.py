@@ -1,6 +1,5 @@
 """How each variable of an archive was read, so that a corrected definition does not keep the old values."""
 
-from functools import cached_property
 from typing import Any
 
 from baguan.storage.archive import Archive
@@ -17,14 +16,16 @@ _DECISIVE = ("units", "accumulation_hours", "categorical", "on_levels", "static"
 
 
 class Definitions:
-    """Of the variables that a source is asked for."""
+    """Of the variables that a source is asked for. `changed` has those whose stored fields are something else,
+    each with what differs."""
 
     def __init__(self, source: Source, archive: Archive) -> None:
-        self._source, self._archive, self._run = source, archive, source.run
-        self._channels = {channel.variable.name: channel for channel in reversed(source.run.wanted)}
+        self._source, self._archive, self._context = source, archive, source.context
+        self._channels = {channel.variable.name: channel for channel in reversed(source.context.wanted)}
+        self.reload()
 
     def _definition(self, name: str) -> dict[str, Any]:
-        variable: Variable = self._run.recogniser.catalogue.get(name, self._channels[name].variable)
+        variable: Variable = self._context.recogniser.catalogue.get(name, self._channels[name].variable)
         names = [] if name in CATALOGUE else [*variable.aliases, variable.cds_name, variable.param_id]
         names += self._source.names_given_to(variable)
         return {key: getattr(variable, key) for key in _DECISIVE} | {"names": sorted(map(str, filter(None, names)))}
@@ -34,12 +35,10 @@ class Definitions:
         require_format(record["format"], FORMAT_VERSION, self._archive.folder.url)
         return record["variables"]
 
-    @cached_property
-    def changed(self) -> dict[str, str]:
-        """The variables whose stored fields are not what is now asked for, each with what differs."""
+    def reload(self) -> None:
         recorded = self._recorded()
         changes = {name: self._change(name, recorded.get(name)) for name in self._channels}
-        return {name: change for name, change in changes.items() if change}
+        self.changed = {name: change for name, change in changes.items() if change}
 
     def _change(self, name: str, old: dict[str, Any] | None) -> str | None:
         new = self._definition(name)
@@ -58,7 +57,7 @@ class Definitions:
 
     def check(self) -> None:
         """Raises if ingesting a changed variable anew would lose fields, or take them from another project."""
-        run, recorded = self._run, self._recorded() if self.changed else {}
+        context, recorded = self._context, self._recorded() if self.changed else {}
         for name, channel in self._channels.items():
             asked, declared = channel.variable, self._definition(name)
             if (asked.units, asked.accumulation_hours) != (declared["units"], declared["accumulation_hours"]):
@@ -70,8 +69,10 @@ class Definitions:
             problem = f"{self._archive.data.url} holds '{name}' with {change}"
             cure = "give the source another `name`" if name in CATALOGUE else "give the variable another name"
             definer = recorded.get(name, {}).get("project")
-            for project in projects_of(run.root) if run.project and definer != run.project.config else ():
-                if project.config == definer and not project.has_gone(run.root):
+            for project in (
+                projects_of(context.root) if context.project and definer != context.project.config else ()
+            ):
+                if project.config == definer and not project.has_gone(context.root):
                     raise BaguanError(f"{problem}, as {project.file} asked. Correct and run that first, or {cure}.")
             if not all(self._source.can_give_again(self._archive, one) for one in self._stored(name)):
                 raise BaguanError(f"{problem}, and not all of it can be read again. Go back to that, or {cure}.")
@@ -86,12 +87,12 @@ class Definitions:
             return
         with Lease(self._archive.folder / "leases" / "definitions"):
             if dropping:
-                self.look_again()
+                self.reload()
                 self.check()
                 for name in self.changed:
                     self._archive.drop(name)
                 self.changed = {}
-            recorded, project = self._recorded(), self._run.project and self._run.project.config
+            recorded, project = self._recorded(), self._context.project and self._context.project.config
             for name in self._unrecorded(recorded, dropping):
                 recorded[name] = self._definition(name) | {"project": project}
             self._archive.folder.write_json(_RECORD, {"format": FORMAT_VERSION, "variables": recorded})
@@ -99,6 +100,3 @@ class Definitions:
     def _unrecorded(self, recorded: dict[str, dict[str, Any]], dropping: bool) -> list[str]:
         names = (name for name in self._channels if dropping or name not in self.changed)
         return [name for name in names if not self._definition(name).items() <= recorded.get(name, {}).items()]
-
-    def look_again(self) -> None:
-        self.__dict__.pop("changed", None)

@@ -17,6 +17,7 @@ from baguan.storage.fingerprint import fingerprint
 from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time
 from baguan.storage.variables import Channel, Variable
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.checks import agree
 from baguan.tasks.ingest.data_sets import DataSet, Home
 from baguan.tasks.ingest.fields import Scan
@@ -24,9 +25,8 @@ from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.raw import RawFile, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
-from baguan.tasks.ingest.source import Deliveries, Surroundings, Wanted
+from baguan.tasks.ingest.source import Deliveries, SourceContext, Wanted
 from baguan.tasks.ingest.user_files import matching
-from baguan.tasks.reporter import Reporter
 
 # Raise it when scans of the same file change.
 _SCAN_VERSION = 3
@@ -53,8 +53,8 @@ def _probes(fields: list[_Overlap]) -> list[_Overlap]:
 class FilesSource(DataSet):
     settings: FilesSettings
 
-    def __init__(self, settings: FilesSettings, surroundings: Surroundings) -> None:
-        super().__init__(settings, surroundings)
+    def __init__(self, settings: FilesSettings, context: SourceContext) -> None:
+        super().__init__(settings, context)
         self._empty_paths: list[str] = []
         self._inventories: dict[Grid, Inventory] = {}
 
@@ -65,8 +65,8 @@ class FilesSource(DataSet):
             found = matching(pattern)
             # A run's own outputs may lie among its inputs, as under `paths: [.]`.
             own = [
-                self.run.scratch,
-                *(Path(self.run.root.url) / name for name in ("archives", "forecasts", "operations")),
+                self.context.scratch,
+                *(Path(self.context.root.url) / name for name in ("archives", "forecasts", "operations")),
             ]
             own = [folder for folder in own if not Path(pattern).is_relative_to(folder)]
             paths |= dict.fromkeys(path for path in found if not any(map(path.is_relative_to, own)))
@@ -78,23 +78,23 @@ class FilesSource(DataSet):
         """Scans are kept under the root for as long as the file stays untouched."""
         parts = sorted(part for part in path.rglob("*") if part.is_file()) if path.is_dir() else [path]
         stats = [(str(part.relative_to(path)), part.stat()) for part in parts]
-        catalogue = [Channel(variable).to_json() for variable in self.run.recogniser.catalogue.values()]
+        catalogue = [Channel(variable).to_json() for variable in self.context.recogniser.catalogue.values()]
         state = fingerprint(
             [
                 _SCAN_VERSION,
                 catalogue,
-                self.run.recogniser.names,
+                self.context.recogniser.names,
                 [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for _, s in stats],
             ]
         )
-        scans, name = self.run.root / "scans", f"{fingerprint(str(path))}.json"
+        scans, name = self.context.root / "scans", f"{fingerprint(str(path))}.json"
         known = scans.read_json(name)
         if known and known["state"] == state:
             return [
                 RawFile(path, kind, member, known["token"], Scan.from_json(scan))
                 for kind, member, scan in known["files"]
             ]
-        files = scan_path(path, self.run.recogniser)
+        files = scan_path(path, self.context.recogniser)
         if not files:
             return []
         if path.is_dir():  # A store may be terabytes, of which little is wanted.
@@ -106,7 +106,7 @@ class FilesSource(DataSet):
             file.token = token
         # A failure to read may pass, as when the disk to which a zip is unpacked was full.
         unread = any(not parameter for file in files for parameter, _ in file.scan.problems)
-        if not (self.run.read_only or unread):
+        if not (self.context.read_only or unread):
             contents = [(file.format, file.member, file.scan.to_json()) for file in files]
             scans.write_json(name, {"state": state, "token": token, "files": contents})
         return files
@@ -122,7 +122,7 @@ class FilesSource(DataSet):
         if len(grids) > 1:
             (one, here), (other, there) = list(grids.items())[:2]
             raise BaguanError(
-                f"The {self.run.role} files are on different grids: {here} ({one}) and {there} ({other}). "
+                f"The {self.context.role} files are on different grids: {here} ({one}) and {there} ({other}). "
                 "Remove one, or give an `area` and a `resolution` that both can serve."
             )
         return next(iter(grids), remembered)
@@ -133,7 +133,9 @@ class FilesSource(DataSet):
             self.remember_grid(self.name, grid)
             return grid
         inventory = Inventory(self._files, Grid.whole_globe(90))
-        raise self._absent([inventory.explain(channel, [], 1) for channel in self.run.wanted], self.run.wanted)
+        raise self._absent(
+            [inventory.explain(channel, [], 1) for channel in self.context.wanted], self.context.wanted
+        )
 
     @property
     def has_grid(self) -> bool:
@@ -145,9 +147,9 @@ class FilesSource(DataSet):
 
     def _grids_of(self, static: bool) -> dict[Grid, RawFile]:
         """The archive grids that the wanted fields imply, going by those in the periods if there are any."""
-        channels = [channel for channel in self.run.wanted if channel.variable.static == static]
+        channels = [channel for channel in self.context.wanted if channel.variable.static == static]
         keys = {(channel.variable.parameter, channel.level) for channel in channels}
-        times = {time for channel in channels[:1] for time in self.run.wanted[channel].tolist()}
+        times = {time for channel in channels[:1] for time in self.context.wanted[channel].tolist()}
         found = {
             (file, field.geometry, field.time in times): None
             for file in self._files
@@ -226,7 +228,7 @@ class FilesSource(DataSet):
         return None
 
     def resembles(self, archive: Archive) -> bool | None:
-        changing = (channel for channel in self.run.wanted if not channel.variable.static)
+        changing = (channel for channel in self.context.wanted if not channel.variable.static)
         shared = {channel: fields for channel in changing if (fields := list(self._overlap(archive, channel)))}
         if not shared:
             return None
@@ -238,13 +240,13 @@ class FilesSource(DataSet):
     def account_for(self, archive: Archive) -> bool:
         return all(
             sum(one.same_file for one in self._overlap(archive, channel)) == len(archive.ledger(channel))
-            for channel in self.run.wanted
+            for channel in self.context.wanted
         )
 
     def names_given_to(self, variable: Variable) -> list[str]:
         own = re.compile(rf"{variable.name}(_\d+)?")
         return [
-            f"{theirs} (as {ours})" for theirs, ours in self.run.recogniser.names.items() if own.fullmatch(ours)
+            f"{theirs} (as {ours})" for theirs, ours in self.context.recogniser.names.items() if own.fullmatch(ours)
         ]
 
     def reads_as_stored(self, archive: Archive, channel: Channel) -> bool | None:
@@ -263,7 +265,7 @@ class FilesSource(DataSet):
 
     def _require_same_data_set(self) -> None:
         """A guest replaces nothing, so it would be handed values that are not those of its own files."""
-        for channel in self.run.wanted:
+        for channel in self.context.wanted:
             fields = {one.tokens: one for one in self._overlap(self._archive, channel) if not one.same_file}
             if other := self._differing(self._archive, channel, list(fields.values())):
                 home, when = Home.of(self._archive.folder), f" at {format_time(other.time)}"
@@ -271,7 +273,7 @@ class FilesSource(DataSet):
                     f"{other.terms[0].copies[0].file} has other values of {channel.name}"
                     f"{when * (not channel.variable.static)} than the archive named '{self.name}', which was "
                     f"filled from {', '.join(home.paths if home else ())}. If it is another data set, "
-                    f"change or drop `{self.run.role}.name`. If it corrects that one, list those paths as well."
+                    f"change or drop `{self.context.role}.name`. If it corrects that one, list those paths as well."
                 )
 
     @property
@@ -287,7 +289,7 @@ class FilesSource(DataSet):
             return None
         inventory = self._inventory
         newest_first = sorted(
-            (t for t in inventory.times(channels[0]) if t % self.run.step_hours == 0), reverse=True
+            (t for t in inventory.times(channels[0]) if t % self.context.step_hours == 0), reverse=True
         )
         whole = (time for time in newest_first if all(inventory.derive(channel, time) for channel in channels))
         if (newest := next(whole, None)) is None or channels[0].variable.accumulation_hours:
@@ -303,9 +305,9 @@ class FilesSource(DataSet):
         for channel, times in lacking.items():
             derived = {time: self._inventory.derive(channel, time) for time in times.tolist()}
             if missing := [time for time, terms in derived.items() if terms is None]:
-                explanation = self._inventory.explain(channel, missing, self.run.step_hours)
-                (absent if len(missing) == len(self.run.wanted[channel]) else gaps).append(explanation)
-        if self.run.refreshing:  # It reports holes as it meets them.
+                explanation = self._inventory.explain(channel, missing, self.context.step_hours)
+                (absent if len(missing) == len(self.context.wanted[channel]) else gaps).append(explanation)
+        if self.context.refreshing:  # It reports holes as it meets them.
             gaps = []
         if absent:
             raise self._absent(absent, lacking)
@@ -314,7 +316,7 @@ class FilesSource(DataSet):
                 gaps, lacking, "Add the files, change `periods`, or set `allow_gaps: true` on the source."
             )
         for text in gaps:
-            reporter.warn(f"Accepted as gaps: the {self.run.role} files have {text}.")
+            reporter.warn(f"Accepted as gaps: the {self.context.role} files have {text}.")
         for file in self._files if lacking else ():
             for reason in (reason for parameter, reason in file.scan.problems if not parameter):
                 reporter.warn(f"{file} {reason}.")
@@ -325,14 +327,14 @@ class FilesSource(DataSet):
         elsewhere = self._elsewhere(lacking)
         if not self._files:
             return BaguanError(
-                f"No GRIB, NetCDF or zarr data at {', '.join(self.settings.paths)}. Check `{self.run.role}.paths`."
-                + elsewhere
+                f"No GRIB, NetCDF or zarr data at {', '.join(self.settings.paths)}. "
+                f"Check `{self.context.role}.paths`.{elsewhere}"
             )
         lines = [f"  {text}." for text in explanations[:6]]
         lines += [f"  and {len(explanations) - 6} more."] if len(explanations) > 6 else []
         lines += [f"  Nothing is at {pattern}." for pattern in self._empty_paths]
         cure = cure or "Add files that hold it, or change `variables`, `statics` or `periods`."
-        return BaguanError("\n".join([f"The {self.run.role} files have", *lines, cure + elsewhere]))
+        return BaguanError("\n".join([f"The {self.context.role} files have", *lines, cure + elsewhere]))
 
     def _elsewhere(self, lacking: Wanted) -> str:
         """For someone whose files were ingested from other paths, and have been deleted since."""

@@ -19,7 +19,7 @@ from baguan.tasks.ingest.fields import Field, Recogniser, Scan
 from baguan.tasks.ingest.geometry import UnusableGrid
 from baguan.tasks.ingest.raw import UNREADABLE, RawFile, contents_of, held_open, scan_path
 from baguan.tasks.ingest.services.zarr_store import open_store
-from baguan.tasks.ingest.settings import Patience
+from baguan.tasks.ingest.settings import RetrySettings
 
 
 class _Grib:
@@ -43,7 +43,8 @@ class _Grib:
         return replace(self.file, scan=replace(self.file.scan, fields=fields))
 
     def release(self) -> None:
-        self.__dict__.pop("_by_start", None)
+        with contextlib.suppress(AttributeError):
+            del self._by_start
         self.file.scan = Scan(problems=self.file.scan.problems)
 
 
@@ -85,7 +86,7 @@ def _readable(what: object) -> Iterator[None]:
 
 def _holders(location: Path | str, recogniser: Recogniser) -> list[_Grib | _Store]:
     if isinstance(location, str):
-        store = open_store(location, True, Patience())
+        store = open_store(location, True, RetrySettings())
         return [_Store(RawFile(Path(location.partition("://")[2]), "zarr", None, "", Scan(), store), recogniser)]
     with _readable(location), held_open(location):
         files = [RawFile(location, kind, member, "", Scan()) for member, kind in contents_of(location)]

@@ -161,8 +161,7 @@ def _geometry(message: int) -> Geometry:
         return tuple(np.linspace(ends[0], ends[1], len(values)).tolist())
 
     return Geometry(
-        axis("latitude", _as_rows(message, latitudes)[:, 0]),
-        axis("longitude", _as_rows(message, longitudes)[0]),
+        axis("latitude", _as_rows(message, latitudes)[:, 0]), axis("longitude", _as_rows(message, longitudes)[0])
     )
 
 

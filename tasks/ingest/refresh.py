@@ -1,15 +1,13 @@
 """Refreshing an archive: new times, holes, and final ERA5 in place of provisional ERA5T."""
 
-from functools import cached_property
-
 import numpy as np
 
 from baguan.storage.periods import describe_times, split_by_calendar
 from baguan.storage.usage import being_read
 from baguan.storage.variables import Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.source import Wanted
 from baguan.tasks.ingest.stage import Ingest, IngestJob
-from baguan.tasks.reporter import Reporter
 
 
 class Refresh(Ingest):
@@ -26,18 +24,17 @@ class RefreshJob(IngestJob):
         self._holes: set[int] = set()
 
     def _in_use(self) -> np.ndarray:
-        return being_read(self.ingest.root, self.ingest.archive).times(self.ingest.step_hours)
+        return being_read(self.ingest.root, self.archive).times(self.ingest.step_hours)
 
-    @cached_property
     def _absent(self) -> Wanted:
-        stored = {channel: list(self.ingest.archive.stored(channel, t)) for channel, t in self.wanted.items()}
+        stored = {channel: list(self.archive.stored(channel, t)) for channel, t in self.wanted.items()}
         return {c: t if self._is_redefined(c) else np.setdiff1d(t, stored[c]) for c, t in self.wanted.items()}
 
     def _superseded(self) -> Wanted:
         """Stored fields of which the source has, or by now may have, a better version."""
         source, superseded = self.ingest.source, {}
         for channel, wanted in self.wanted.items():
-            stored = self.ingest.archive.stored(channel, wanted)
+            stored = self.archive.stored(channel, wanted)
             ripe = [
                 time for time, entry in stored.items() if entry.origin.provisional and source.may_be_final(time)
             ]
@@ -45,22 +42,17 @@ class RefreshJob(IngestJob):
                 superseded[channel] = np.array(sorted(times))
         return superseded
 
-    @cached_property
-    def lacking(self) -> Wanted:
+    def find_lacking(self) -> Wanted:
         superseded = self._superseded()
-        both = {c: np.union1d(times, superseded.get(c, times)) for c, times in self._absent.items()}
+        both = {c: np.union1d(times, superseded.get(c, times)) for c, times in self._absent().items()}
         return {channel: times for channel, times in both.items() if len(times)}
-
-    def look_again(self) -> None:
-        self.__dict__.pop("_absent", None)
-        super().look_again()
 
     def _fill(self, reporter: Reporter) -> bool:
         step = self.ingest.step_hours
-        before = self._entries()
-        self._fetch(self._absent, reporter)
+        before, absent = self._entries(), self._absent()
+        self._fetch(absent, reporter)
         # What has only just arrived need not be asked for again.
-        superseded = {c: np.setdiff1d(times, self._absent[c]) for c, times in self._superseded().items()}
+        superseded = {c: np.setdiff1d(times, absent[c]) for c, times in self._superseded().items()}
         for month in split_by_calendar(
             np.unique([t for times in superseded.values() for t in times]), "M"
         ).values():
@@ -81,7 +73,7 @@ class RefreshJob(IngestJob):
         return after != before
 
     def _entries(self) -> dict[tuple[Channel, int], object]:
-        stored = {channel: self.ingest.archive.stored(channel, times) for channel, times in self.wanted.items()}
+        stored = {channel: self.archive.stored(channel, times) for channel, times in self.wanted.items()}
         return {(channel, time): entry for channel, entries in stored.items() for time, entry in entries.items()}
 
     def _replace(self, month: Wanted, reporter: Reporter) -> None:
@@ -95,7 +87,7 @@ class RefreshJob(IngestJob):
         if source.may_be_final(last := int(times[-1])):
             # ERA5 becomes final a month at a time, so one field tells whether the rest is worth fetching.
             self._fetch({channel: times[-1:]}, reporter)
-            if (entry := self.ingest.archive.entry(channel, last)) is None or entry.origin.provisional:
+            if (entry := self.archive.entry(channel, last)) is None or entry.origin.provisional:
                 return
             month[channel] = times[:-1]
         self._fetch(month, reporter)

@@ -1,6 +1,6 @@
 """The settings of each kind of source."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -13,13 +13,8 @@ from pydantic import (
     field_validator,
 )
 
+from baguan.tasks.core.settings import Settings, as_list
 from baguan.tasks.ingest.geometry import Area
-from baguan.tasks.settings import Settings
-
-
-def as_list(value: Any) -> Any:
-    """A lone value stands for a list of one."""
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _split(value: Any) -> Any:
@@ -39,6 +34,10 @@ AreaSetting = Annotated[Area, BeforeValidator(_split), AfterValidator(_ordered)]
 
 
 class SourceSettings(Settings):
+    # The `Source` that reads it, by its path under `ingest`, and what reports and exports say of its data.
+    reader: ClassVar[str]
+    credit: ClassVar[str]
+
     area: AreaSetting | None = Field(None, description="North/west/south/east in degrees; by default everything.")
     resolution: PositiveFloat | None = Field(
         None, description="In degrees; by default the source's own. A coarser one is the cell mean."
@@ -48,6 +47,7 @@ class SourceSettings(Settings):
 
 
 class FilesSettings(SourceSettings):
+    reader, credit = "files:FilesSource", "data from files, under their provider's terms"
     source: Literal["files"]
     paths: Annotated[list[str], BeforeValidator(as_list)] = Field(
         min_length=1, description="Files, folders or globs."
@@ -62,6 +62,7 @@ class DeliveredSettings(SourceSettings):
 
 
 class SimulatedSettings(DeliveredSettings):
+    reader, credit = "simulated:SimulatedSource", "simulated data, which is not weather"
     source: Literal["simulated"]
     resolution: PositiveFloat = Field(description="In degrees.")
     seed: int = Field(0, ge=0, description="Chooses the terrain and the weather.")
@@ -70,22 +71,31 @@ class SimulatedSettings(DeliveredSettings):
     )
 
 
-class Patience(Settings):
+class RetrySettings(Settings):
     retries: NonNegativeInt = Field(20, description="Further tries after a failure of the network or the service.")
     retry_seconds: PositiveFloat = Field(5, description="The first pause between tries; it doubles up to 120-fold.")
     timeout_seconds: PositiveFloat = Field(120, description="How long a connection may stay silent.")
 
 
-class DownloadSettings(DeliveredSettings, Patience):
+class DownloadSettings(DeliveredSettings, RetrySettings):
     in_flight: PositiveInt = Field(2, description="Requests that wait or run at the service at once.")
     queue_hours: PositiveFloat = Field(72, description="How long to wait for one delivery.")
 
 
 class AccountSettings(DownloadSettings):
-    source: Literal["cds", "mars"]
     secret: str | None = Field(
         None, description="The name of a Prefect Secret with the key; by default the client's file or variables."
     )
+
+
+class CdsSettings(AccountSettings):
+    reader, credit = "services.cds:CdsSource", "modified Copernicus Climate Change Service information (ERA5)"
+    source: Literal["cds"]
+
+
+class MarsSettings(AccountSettings):
+    reader, credit = "services.mars:MarsSource", "modified ECMWF data, under the MARS licence"
+    source: Literal["mars"]
 
 
 def _web_address(url: str) -> str:
@@ -98,6 +108,7 @@ WebAddress = Annotated[str, AfterValidator(_web_address)]
 
 
 class OpenDataSettings(DownloadSettings):
+    reader, credit = "services.opendata:OpenDataSource", "modified ECMWF open data (CC BY 4.0)"
     source: Literal["opendata"]
     mirror: str = Field(
         "aws",
@@ -107,12 +118,15 @@ class OpenDataSettings(DownloadSettings):
 
 
 class NcarSettings(DownloadSettings):
+    reader, credit = "services.ncar:NcarSource", "modified ECMWF data from NSF NCAR's data set d113001"
     source: Literal["ncar"]
     resolution: PositiveFloat = Field(0.1, description="In degrees.")
     url: WebAddress = Field("https://data.gdex.ucar.edu/d113001", description="The data set's root.")
 
 
 class ZarrSettings(DownloadSettings):
+    reader = "services.zarr_store:ZarrSource"
+    credit = "data from a zarr store, under its provider's terms; for ERA5, those of Copernicus"
     source: Literal["zarr"]
     url: str = Field(description="A folder, or a gs://, s3:// or https:// address.")
     anonymous: bool = Field(True, description="False: use your cloud credentials (for gs://, install gcsfs).")
@@ -125,9 +139,3 @@ class ZarrSettings(DownloadSettings):
         if parts.netloc and (parts.username or parts.query):
             raise ValueError("must hold no password or token, since it is logged and stored")
         return url
-
-
-AnySourceSettings = Annotated[
-    FilesSettings | AccountSettings | OpenDataSettings | NcarSettings | ZarrSettings | SimulatedSettings,
-    Field(discriminator="source"),
-]

@@ -8,6 +8,7 @@ from baguan.storage.fingerprint import fingerprint
 from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time, now
 from baguan.storage.variables import CATALOGUE, Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.atmosphere import Atmosphere
 from baguan.tasks.ingest.geometry import archive_grid
 from baguan.tasks.ingest.grib_writer import GribEncoder
@@ -15,7 +16,6 @@ from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import scan_path
 from baguan.tasks.ingest.settings import SimulatedSettings
 from baguan.tasks.ingest.source import Deliveries, Source, Wanted
-from baguan.tasks.reporter import Reporter
 
 
 class SimulatedSource(Source):
@@ -38,7 +38,7 @@ class SimulatedSource(Source):
     def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         grid = self.grid()
         atmosphere = Atmosphere(grid, self.settings.seed, self.settings.like == "era5")
-        folder = self.run.scratch / f"simulated-{fingerprint([self.identity(), grid.to_json()])}"
+        folder = self.context.scratch / f"simulated-{fingerprint([self.identity(), grid.to_json()])}"
         folder.mkdir(parents=True, exist_ok=True)
         for channel, times in lacking.items():
             path = folder / f"simulated-{channel.name}-{format_time(times[0])}.grib"
@@ -47,6 +47,6 @@ class SimulatedSource(Source):
                 for time in times.tolist():
                     values = atmosphere.field(channel, time)
                     file.write(encoder.encode(values, time - hours, hours, 0 if hours else None))
-            yield Inventory(scan_path(path, self.run.recogniser), grid), {channel: times}
+            yield Inventory(scan_path(path, self.context.recogniser), grid), {channel: times}
             if not self.settings.keep_raw:
                 path.unlink()

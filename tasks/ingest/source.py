@@ -10,22 +10,27 @@ from typing import Any, ClassVar
 import numpy as np
 
 from baguan.storage.archive import Archive, Entry, Origin
+from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.projects import Project
 from baguan.storage.variables import Channel, Variable
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.inventory import Inventory
-from baguan.tasks.reporter import Reporter
 
 # The times wanted of each channel; a static channel has the one `STATIC_TIME`.
 Wanted = dict[Channel, np.ndarray]
 Deliveries = Generator[tuple[Inventory, Wanted], None, None]
 
 
+def no_secret(name: str) -> dict[str, str]:
+    raise BaguanError("A source's `secret` needs a CONFIG. Drop it to use the client's usual file or variables.")
+
+
 @dataclass(frozen=True)
-class Surroundings:
+class SourceContext:
     """What a source knows of the run. With `read_only`, as under `plan`, it must write nothing."""
 
     role: str
@@ -47,8 +52,8 @@ class Source(ABC):
     simulated: ClassVar[bool] = False
     has_queue: ClassVar[bool] = False
 
-    def __init__(self, settings: Any, surroundings: Surroundings) -> None:
-        self.settings, self.run = settings, surroundings
+    def __init__(self, settings: Any, context: SourceContext) -> None:
+        self.settings, self.context = settings, context
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -59,9 +64,9 @@ class Source(ABC):
 
     def archive_of(self, identity: dict[str, Any], grid: Grid) -> Archive:
         words = [identity["source"], re.sub(r"[^\w-]+", "_", identity.get("name", ""))[:40], f"{grid.lat_step:g}"]
-        label = "-".join([*filter(None, words), fingerprint([identity, grid.to_json(), self.run.step_hours])])
+        label = "-".join([*filter(None, words), fingerprint([identity, grid.to_json(), self.context.step_hours])])
         attributes = {"source": identity["source"], "data": "simulated" if self.simulated else "real"}
-        return Archive(self.run.root / "archives" / label, grid, self.run.step_hours, attributes)
+        return Archive(self.context.root / "archives" / label, grid, self.context.step_hours, attributes)
 
     def claim(self, archive: Archive) -> None:  # noqa: B027
         """Record what it takes to find this archive again."""
@@ -120,15 +125,13 @@ class Source(ABC):
 
     def remembered_grid(self, name: str) -> Grid | None:
         """For sources whose grid only their data tells: an archive must be found when that is out of reach."""
-        stored = (self.run.root / "scans").read_json(self._grid_note(name))
+        stored = (self.context.root / "scans").read_json(self._grid_note(name))
         return Grid(**stored) if stored else None
 
     def remember_grid(self, name: str, grid: Grid) -> None:
-        if not self.run.read_only and grid != self.remembered_grid(name):
-            (self.run.root / "scans").write_json(self._grid_note(name), grid.to_json())
+        if not self.context.read_only and grid != self.remembered_grid(name):
+            (self.context.root / "scans").write_json(self._grid_note(name), grid.to_json())
 
     def _grid_note(self, name: str) -> str:
-        settings = self.settings
-        return (
-            f"grid-{fingerprint([self.run.role, settings.source, name, settings.area, settings.resolution])}.json"
-        )
+        settings, role = self.settings, self.context.role
+        return f"grid-{fingerprint([role, settings.source, name, settings.area, settings.resolution])}.json"

@@ -1,35 +1,32 @@
-"""The kinds of source, by the name that a config gives them."""
+"""The kinds of source. Each is named by the class of its settings, so that reading a config loads no client."""
 
-from typing import Any
+import functools
+import operator
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from baguan.tasks.ingest.files import FilesSource
-from baguan.tasks.ingest.services.cds import CdsSource
-from baguan.tasks.ingest.services.mars import MarsSource
-from baguan.tasks.ingest.services.ncar import NcarSource
-from baguan.tasks.ingest.services.opendata import OpenDataSource
-from baguan.tasks.ingest.services.zarr_store import ZarrSource
-from baguan.tasks.ingest.simulated import SimulatedSource
-from baguan.tasks.ingest.source import Source, Surroundings
+from pydantic import Field
 
-_KINDS: dict[str, type[Source]] = {
-    "files": FilesSource,
-    "cds": CdsSource,
-    "mars": MarsSource,
-    "opendata": OpenDataSource,
-    "zarr": ZarrSource,
-    "ncar": NcarSource,
-    "simulated": SimulatedSource,
-}
-CREDITS = {
-    "files": "data from files, under their provider's terms",
-    "cds": "modified Copernicus Climate Change Service information (ERA5)",
-    "mars": "modified ECMWF data, under the MARS licence",
-    "opendata": "modified ECMWF open data (CC BY 4.0)",
-    "zarr": "data from a zarr store, under its provider's terms; for ERA5, those of Copernicus",
-    "ncar": "modified ECMWF data from NSF NCAR's data set d113001",
-    "simulated": "simulated data, which is not weather",
-}
+if TYPE_CHECKING:
+    from baguan.tasks.ingest.source import Source, SourceContext
+
+_KINDS = [
+    "settings:FilesSettings",
+    "settings:CdsSettings",
+    "settings:MarsSettings",
+    "settings:OpenDataSettings",
+    "settings:NcarSettings",
+    "settings:ZarrSettings",
+    "settings:SimulatedSettings",
+]
+_SETTINGS = [resolve_name(f"{__package__}.{path}") for path in _KINDS]
+KINDS = {get_args(settings.model_fields["source"].annotation)[0]: settings for settings in _SETTINGS}
+
+if TYPE_CHECKING:
+    AnySourceSettings = Any
+else:
+    AnySourceSettings = Annotated[functools.reduce(operator.or_, _SETTINGS), Field(discriminator="source")]
 
 
-def open_source(settings: Any, surroundings: Surroundings) -> Source:
-    return _KINDS[settings.source](settings, surroundings)
+def open_source(settings: Any, context: "SourceContext") -> "Source":
+    return resolve_name(f"{__package__}.{settings.reader}")(settings, context)

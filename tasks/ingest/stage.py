@@ -13,25 +13,29 @@ from baguan.storage.archive import STATIC_TIME, Archive, Entry, Origin
 from baguan.storage.errors import BaguanError, Unfinished
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
-from baguan.storage.lease import Lease
 from baguan.storage.periods import Period, describe_times, format_time, split_by_calendar
 from baguan.storage.series import Series
 from baguan.storage.threads import in_parallel
 from baguan.storage.variables import Channel
+from baguan.tasks.core.jobs import Cost, PartitionJob, listed
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.breaks import Break
 from baguan.tasks.ingest.checks import BadField
 from baguan.tasks.ingest.continuity import Gate, describe, refusal, stored_breaks
 from baguan.tasks.ingest.definitions import Definitions
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
-from baguan.tasks.ingest.source import Source, Surroundings, Wanted
-from baguan.tasks.jobs import Job, State
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.tasks.ingest.source import Source, SourceContext, Wanted
 
 
 def partition_unit(grid: Grid) -> Literal["Y", "M"]:
     """Years on a small grid, which keeps a run to hundreds of tasks; otherwise months."""
     return "Y" if math.prod(grid.shape) <= 30_000 else "M"
+
+
+def archived_bytes(grid: Grid, fields: int, compression: float = 0.55) -> float:
+    """With 65 bytes of ledger each. ERA5's fields keep 0.4 to 0.65 of their size."""
+    return fields * (4 * math.prod(grid.shape) * compression + 65)
 
 
 def wanted_fields(channels: Sequence[Channel], times: np.ndarray) -> Wanted:
@@ -41,10 +45,11 @@ def wanted_fields(channels: Sequence[Channel], times: np.ndarray) -> Wanted:
 class Ingest:
     """The jobs that fill one archive, and the way to its data once they are done."""
 
-    def __init__(self, source: Source, surroundings: Surroundings, allow_gaps: bool) -> None:
+    def __init__(self, source: Source, context: SourceContext, allow_gaps: bool) -> None:
         self.source, self.allow_gaps = source, allow_gaps
-        self.role, self.root, self.wanted = surroundings.role, surroundings.root, surroundings.wanted
-        self.step_hours = surroundings.step_hours
+        self.role, self.root, self.wanted = context.role, context.root, context.wanted
+        self.step_hours = context.step_hours
+        self._breaks: dict[Channel, list[Break]] | None = None
 
     @cached_property
     def archive(self) -> Archive:
@@ -56,7 +61,7 @@ class Ingest:
 
     def record(self, filling: bool) -> None:
         """Note in the archive whose it is and how it is read. Changed variables go only when `filling`."""
-        if filling or (not self.source.run.read_only and self.archive.folder.exists("archive.json")):
+        if filling or (not self.source.context.read_only and self.archive.folder.exists("archive.json")):
             self.source.claim(self.archive)
             for job in self.jobs if filling and self.definitions.changed else ():
                 job.forget_gaps()
@@ -117,15 +122,17 @@ class Ingest:
                     "source."
                 )
 
-    @cached_property
-    def breaks(self) -> dict[Channel, list[Break]]:
-        lacking = self.lacking()
-        settled = {c: np.setdiff1d(times, lacking.get(c, [])) for c, times in self.wanted.items()}
-        return stored_breaks(self.archive, [job.label for job in self.jobs], settled)
+    def reload(self) -> None:
+        self.definitions.reload()
+        self._breaks = None
 
     def broken_times(self, channels: Sequence[Channel]) -> list[int]:
         """At which a stored field breaks with its series, as later data may show. They are gaps, or an error."""
-        found = [(channel, one) for channel in channels for one in self.breaks.get(channel, ())]
+        if self._breaks is None:
+            lacking = self.lacking()
+            settled = {c: np.setdiff1d(times, lacking.get(c, [])) for c, times in self.wanted.items()}
+            self._breaks = stored_breaks(self.archive, [job.label for job in self.jobs], settled)
+        found = [(channel, one) for channel in channels for one in self._breaks.get(channel, ())]
         if found and not self.allow_gaps:
             raise refusal(self.role, describe(self.archive, *found[0]))
         return [time for _, one in found for time in one.times]
@@ -154,13 +161,17 @@ class _Piece(NamedTuple):
     derived: dict[int, list[Term]]
 
 
-class IngestJob(Job):
+class IngestJob(PartitionJob):
     stage = Stage.INGEST
 
     def __init__(self, ingest: Ingest, label: str, wanted: Wanted) -> None:
         self.ingest, self.label, self.wanted = ingest, label, wanted
         self.name = f"ingest {ingest.role} {label}"
         self._warned: set[tuple[Channel, int]] = set()
+
+    @property
+    def archive(self) -> Archive:
+        return self.ingest.archive
 
     @property
     def _gap_folder(self) -> Folder:
@@ -179,8 +190,7 @@ class IngestJob(Job):
             stale = [channel.name for channel in self.wanted if self._is_redefined(channel)]
             self._gap_folder.write_json(f"{self.label}.json", {k: v for k, v in gaps.items() if k not in stale})
 
-    @cached_property
-    def lacking(self) -> Wanted:
+    def find_lacking(self) -> Wanted:
         ingest, lacking = self.ingest, {}
         gaps = self._gaps() if ingest.allow_gaps else {}
         for channel, times in self.wanted.items():
@@ -193,33 +203,37 @@ class IngestJob(Job):
                 lacking[channel] = rest
         return lacking
 
-    def state(self) -> State:
-        todo, total = (sum(map(len, wanted.values())) for wanted in (self.lacking, self.wanted))
-        return "done" if not todo else "partial" if todo < total else "pending"
+    def field_count(self) -> int:
+        return sum(map(len, self.wanted.values()))
 
-    def look_again(self) -> None:
-        self.ingest.archive.reload()
-        self.ingest.definitions.look_again()
-        self.ingest.__dict__.pop("breaks", None)
-        self.__dict__.pop("lacking", None)
+    def reason(self) -> str:
+        if replaced := [
+            channel.name for channel, times in self.lacking.items() if self.archive.stored(channel, times)
+        ]:
+            return f"the files that hold {listed(replaced)} changed"
+        channel, times = next(iter(self.lacking.items()))
+        when = "" if channel.variable.static else f" at {describe_times(times, self.archive.step_hours, most=2)}"
+        return f"the archive lacks {listed([channel.name for channel in self.lacking])}{when}"
 
-    def run(self, reporter: Reporter) -> bool:
-        if not self.lacking:
-            return False
-        archive = self.ingest.archive
-        with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
-            self.look_again()
-            if not self.lacking:
-                return False
-            self.ingest.record(filling=True)
-            archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
-            try:
-                worked = self._fill(reporter)
-            except BadField:
-                self.ingest.source.reject()
-                raise
-            self.lacking = {}
-        return worked
+    def cost(self) -> Cost:
+        source, cost = self.ingest.source, Cost(kept=archived_bytes(self.archive.grid, self.field_count()))
+        if self.lacking:
+            cost.transfer, cost.scratch = source.transfer_bytes(self.lacking), source.scratch_bytes(self.lacking)
+            cost.kept_raw = cost.transfer if cost.scratch and source.settings.keep_raw else 0
+        return cost
+
+    def reload(self) -> None:
+        super().reload()
+        self.ingest.reload()
+
+    def fill(self, reporter: Reporter) -> bool:
+        self.ingest.record(filling=True)
+        self.archive.declare(list(self.wanted), max(int(times[-1]) for times in self.wanted.values()))
+        try:
+            return self._fill(reporter)
+        except BadField:
+            self.ingest.source.reject()
+            raise
 
     def _fill(self, reporter: Reporter) -> bool:
         """Whether anything changed."""
@@ -230,21 +244,21 @@ class IngestJob(Job):
         return IngestJob(self.ingest, label, {channel: times}).lacking.get(channel, times[:0])
 
     def _store_deliveries(self, lacking: Wanted, reporter: Reporter) -> None:
-        gate = Gate(self.ingest.archive, self.label, self._due)
+        gate = Gate(self.archive, self.label, self._due)
         gate.open(self.wanted, lacking)
         try:
             self._store_through(gate, lacking, reporter)
         finally:
             gate.save()
         # Another process may have filled the next partition meanwhile.
-        self.ingest.archive.reload()
-        gate = Gate(self.ingest.archive, self.label, self._due)
+        self.archive.reload()
+        gate = Gate(self.archive, self.label, self._due)
         for channel in lacking:
             piece = _Piece(channel, [], {})
             self._mind_broken(piece, self._broken(gate, piece, {}), reporter)
 
     def _store_through(self, gate: Gate, lacking: Wanted, reporter: Reporter) -> None:
-        archive, done, total = self.ingest.archive, 0, sum(map(len, lacking.values()))
+        archive, done, total = self.archive, 0, sum(map(len, lacking.values()))
         with contextlib.closing(self.ingest.source.deliver(lacking, reporter)) as deliveries:
             for inventory, part in deliveries:
                 # Channels take turns, since the threads of one would wait for its ledger.
@@ -276,7 +290,7 @@ class IngestJob(Job):
             and (date := piece.derived[STATIC_TIME][0].copies[0].field.time)
         ):
             origins = [origins[0]._replace(label=f"{origins[0].label} at {format_time(date)}")]
-        self.ingest.archive.write(piece.channel, list(fields), fields.values(), origins)
+        self.archive.write(piece.channel, list(fields), fields.values(), origins)
         return list(fields), broken
 
     def _broken(self, gate: Gate, piece: _Piece, fields: dict[int, np.ndarray]) -> dict[int, str]:
@@ -300,7 +314,7 @@ class IngestJob(Job):
                 reporter.warn(f"In the {self.ingest.role} source, {description}. Left out as gaps.")
 
     def _mind_missing(self, inventory: Inventory, piece: _Piece, stored: list[int], reporter: Reporter) -> None:
-        archive, step, (channel, times, derived) = self.ingest.archive, self.ingest.step_hours, piece
+        archive, step, (channel, times, derived) = self.archive, self.ingest.step_hours, piece
         if not (missing := [time for time in times if time not in stored]):
             return
         problem = inventory.explain(channel, missing, step)

@@ -18,13 +18,7 @@ _CONVERSIONS: dict[str, dict[str, tuple[float, float]]] = {
     "m s-1": {"kmh-1": (1 / 3.6, 0.0)} | dict.fromkeys(("kt", "knot", "knots"), (1852 / 3600, 0.0)),
     "kg kg-1": {"1": _SAME, "gkg-1": (1e-3, 0.0)},
     "kg m-2": {"mm": _SAME},
-    "J m-2": {
-        "wm-2s": _SAME,
-        "wsm-2": _SAME,
-        "kjm-2": (1e3, 0.0),
-        "mjm-2": (1e6, 0.0),
-        "whm-2": (3600.0, 0.0),
-    },
+    "J m-2": {"wm-2s": _SAME, "wsm-2": _SAME, "kjm-2": (1e3, 0.0), "mjm-2": (1e6, 0.0), "whm-2": (3600.0, 0.0)},
     "m": dict.fromkeys((*_METRES, "mofwaterequivalent"), _SAME) | dict.fromkeys(("mm", "kgm-2"), (1e-3, 0.0)),
     "1": dict.fromkeys(("0-1", "fraction", "proportion", "dimensionless", "numeric"), _SAME)
     | dict.fromkeys(("%", "percent"), (0.01, 0.0)),

@@ -12,11 +12,11 @@ import pandas as pd
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import split_by_calendar, to_hours
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.services.transfer import Gone, download, retrying
 from baguan.tasks.observations import cells
 from baguan.tasks.observations.settings import MeteostatSettings
 from baguan.tasks.observations.tables import read_table
-from baguan.tasks.reporter import Reporter
 
 _FORECASTS = "dwd_mosmix|metno_forecast"
 _CLOCK = {"year": (1800, 2200), "month": (1, 12), "day": (1, 31), "hour": (0, 23)}

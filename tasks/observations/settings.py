@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from baguan.tasks.ingest.settings import Patience, WebAddress, as_list
-from baguan.tasks.settings import Settings
+from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.ingest.settings import RetrySettings, WebAddress
 
 Paths = Annotated[list[str], BeforeValidator(as_list)]
 
@@ -15,7 +15,7 @@ class StationCsvSettings(Settings):
     paths: Paths = Field(min_length=1, description="Files, folders or globs.")
 
 
-class MeteostatSettings(Patience):
+class MeteostatSettings(RetrySettings):
     source: Literal["meteostat"]
     paths: Paths = Field([], description="Hourly files that you already have; by default they are fetched.")
     locations: str | None = Field(None, description="`stations.db`, or a CSV with id, latitude and longitude.")

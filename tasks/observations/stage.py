@@ -16,16 +16,16 @@ from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, split_by_calendar
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.user_files import UserFiles
-from baguan.tasks.jobs import OutputJob
 from baguan.tasks.observations import meteostat
 from baguan.tasks.observations.agreement import Analyses, require_agreement
 from baguan.tasks.observations.ibtracs import read_ibtracs
 from baguan.tasks.observations.settings import MeteostatSettings, StationSettings
 from baguan.tasks.observations.sites import within
 from baguan.tasks.observations.station_csv import QUANTITIES, merged_reports, read_station_csv, station_rows
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
 
 _PLACES, _FIXES = "places.safetensors", "fixes.json"
 # Raise it when the same station file gives other reports.
@@ -33,6 +33,7 @@ _CSV_VERSION = 2
 
 
 class ObservationJob(OutputJob):
+    setting_keys = ("periods.test", "evaluate.period", "evaluate.stations.source")
     needs_analyses = False
 
     def __init__(self, subject: str, files: UserFiles, grid: Grid, period: Period) -> None:

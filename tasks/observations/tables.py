@@ -93,10 +93,8 @@ def read_table(path: Path, known: Headings, required: Sequence[str]) -> Table:
         raise BaguanError(f"{path} has two columns named `{twice[0]}`. Remove one.")
     lines = itertools.islice(io.StringIO(text, None), header_line, None)
     reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False), {}
-    repeated, width = (
-        [header[place].strip() for place in places.values()],
-        max(i for i, n in enumerate(names) if n) + 1,
-    )
+    repeated = [header[place].strip() for place in places.values()]
+    width = max(i for i, n in enumerate(names) if n) + 1
     try:
         for row in reader:
             line = header_line + reader.line_num

@@ -1,8 +1,8 @@
 """Scores as people read them."""
 
 BEST_CASE_NOTE = (
-    "Best case: the forecaster was given the analysis at its rim, which is left out of every score. "
-    "With a forecast at the rim, as in operation, its errors will be larger."
+    "Best case: the forecaster was given the analysis at its boundary, which is left out of every score. "
+    "With a forecast at the boundary, as in operation, its errors will be larger."
 )
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from baguan.storage.archive import STATIC_TIME
 from baguan.storage.periods import format_time
 from baguan.storage.variables import Channel
-from baguan.tasks.forecast.model_files import CURVE
+from baguan.tasks.model.files import CURVE
 from baguan.tasks.report import figures
 from baguan.tasks.report.maps import Atlas
 from baguan.tasks.training.job import TrainingJob

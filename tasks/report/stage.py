@@ -8,13 +8,12 @@ from typing import Any
 import pandas as pd
 
 from baguan.storage.outputs import Output
-from baguan.tasks.ingest.sources import CREDITS
-from baguan.tasks.jobs import OutputJob
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.report import tables
 from baguan.tasks.report.pages import render
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
-from baguan.tasks.study.stage import SECTION, read_section
+from baguan.tasks.report.tables import SECTION, read_section
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.scorecard import DIFFERENCES, ScorecardJob, read_scores
@@ -48,7 +47,7 @@ class ReportJob(OutputJob):
         facts["Statics"] = ", ".join(channel.name for channel in experiment.statics) or "none"
         facts |= {f"Period: {name}": str(period) for name, period in vars(experiment.periods).items() if period}
         facts |= {f"Baseline: {one.name}": f"where coarser, by {one.settings.upscale}" for one in self.baselines}
-        credits = [CREDITS[kind] for kind in sources.values()]
+        credits = [ingest.source.settings.credit for ingest in sources]
         credits += ["Meteostat's station data"] * bool(stations and stations.settings.source == "meteostat")
         credits += ["NOAA NCEI's IBTrACS"] * bool(self.verification.best_tracks)
         credits += ["Natural Earth's coastlines"] * (experiment.data_label != "simulated")
@@ -107,7 +106,7 @@ class ReportJob(OutputJob):
             track_errors=tables.track_errors(scores),
             pictures=self._pictures(scores, reporter),
             evaluate=verification.settings,
-            best_case=verification.rim,
+            best_case=verification.boundary_width,
             simulated=self.experiment.data_label == "simulated",
             starts=int(scores[(scores.model == "forecaster") & (scores.metric == "rmse")].starts.max()),
             blocks=int(differences[differences.model == "forecaster"].blocks.max()),

@@ -1,8 +1,9 @@
 """The report's tables, as rows of text."""
 
+import json
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -11,6 +12,9 @@ from baguan.tasks.report.numbers import rounded
 
 _LEADS = (0, 6, 12, 24, 48, 72, 120, 168, 240)
 _DIAGNOSTICS = {"rh": "Relative humidity", "geostrophic": "Geostrophic wind speed", "dtheta": "Δθ"}
+
+
+SECTION = "section.json"
 
 
 class Cell(NamedTuple):
@@ -108,3 +112,12 @@ def track_errors(scores: pd.DataFrame) -> Table:
         cells = {row.lead_hours: Cell(f"{row.value:.0f}", f"({row.starts})") for row in own.itertuples()}
         rows.append([Cell(region, model), *(cells.get(lead, Cell("")) for lead in leads)])
     return Table("", ["Mean track error in km (cases)", *(f"{lead} h" for lead in leads)], rows)
+
+
+def read_section(text: str | bytes) -> dict[str, Any]:
+    section = json.loads(text)
+    tables = [
+        Table(title, header, [[Cell(*cell) for cell in row] for row in rows])
+        for title, header, rows in section["tables"]
+    ]
+    return section | {"tables": tables}

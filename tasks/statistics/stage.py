@@ -13,25 +13,40 @@ import torch
 from baguan.storage.archive import STATIC_TIME
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import canonical_json
+from baguan.storage.outputs import Output
 from baguan.storage.series import Series
 from baguan.storage.variables import CATALOGUE, Channel
-from baguan.tasks.experiment import Experiment, choose_device
+from baguan.tasks.core.devices import choose_device
+from baguan.tasks.core.jobs import Cost, OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.breaks import mask_breaks, summarise
 from baguan.tasks.ingest.continuity import describe
-from baguan.tasks.jobs import OutputJob
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.tasks.ingest.experiment import Experiment
 from baguan.tasks.statistics.climatology import ClimatologyFit, climatology_at
 from baguan.tasks.statistics.moments import Moments
 
 LEAD_HOURS = 6
+_CLIMATOLOGY_FIELDS = 28
 SUMMARY, MASK, CLIMATOLOGY = "statistics.json", "mask.safetensors", "climatology.safetensors"
 
 
 class StatisticsJob(OutputJob):
-    def __init__(self, experiment: Experiment, channel: Channel, prefix: str = "") -> None:
-        super().__init__(experiment.root, Stage.STATISTICS, prefix + channel.name)
+    setting_keys = ("periods.train",)
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        channel: Channel,
+        prefix: str = "",
+        inherited: tuple[str, Output] | None = None,
+    ) -> None:
+        super().__init__(experiment.root, Stage.STATISTICS, prefix + channel.name, inherited)
         self.experiment, self.channel = experiment, channel
+
+    def cost(self) -> Cost:
+        size = 4 * self.experiment.points * _CLIMATOLOGY_FIELDS
+        return Cost(kept=size, host_memory=8 * size)
 
     def _series(self) -> Series:
         return self.experiment.fine.series([self.channel], self.experiment.periods.train)

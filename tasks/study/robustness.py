@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 
 from baguan.storage.errors import BaguanError
-from baguan.tasks.jobs import OutputJob
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.observations.spreadsheets import csv_bytes
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
 from baguan.tasks.superres.coarse import paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 from baguan.tasks.superres.synthesis import super_resolve

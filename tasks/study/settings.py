@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from baguan.tasks.settings import Settings
+from baguan.tasks.core.settings import Settings
 
 Scored = Literal["forecaster", "finetune", "superres", "upscaled", "interleaved"]
 

@@ -8,20 +8,20 @@ from typing import Any
 import pandas as pd
 
 from baguan.storage.folder import Folder
-from baguan.tasks.forecast.model_files import CURVE
-from baguan.tasks.jobs import OutputJob
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.model.files import CURVE
 from baguan.tasks.observations.spreadsheets import csv_bytes
 from baguan.tasks.report.numbers import rounded
 from baguan.tasks.report.pages import render
-from baguan.tasks.report.tables import Cell, Table
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.tasks.report.tables import SECTION, Cell, Table, read_section
 from baguan.tasks.study.scaling import FEWEST_SIZES, ScalingLaw, fit_scaling
 from baguan.tasks.study.settings import Study
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.scorecard import read_scores
 
-TABLE, RUNS, PAGE, SECTION = "table.csv", "runs.csv", "study.html", "section.json"
+TABLE, RUNS, PAGE = "table.csv", "runs.csv", "study.html"
 _KEYS = ["variable", "lead_hours", "metric", "units"]
 _SHOWN_LEADS, _SHOWN_VARIABLES = (0, 6, 24, 72, 120, 240), 8
 
@@ -138,15 +138,6 @@ class StudyJob(OutputJob):
         self.output.write(SECTION, json.dumps(section).encode())
         flags = {"simulated": self.labels["data"] == "simulated", "best_case": self.labels["boundary"] != "none"}
         self.output.write(PAGE, render("study.html", studies=[read_section(json.dumps(section))], **flags))
-
-
-def read_section(text: str | bytes) -> dict[str, Any]:
-    section = json.loads(text)
-    tables = [
-        Table(title, header, [[Cell(*cell) for cell in row] for row in rows])
-        for title, header, rows in section["tables"]
-    ]
-    return section | {"tables": tables}
 
 
 def _cell(row: Any) -> Cell:

@@ -12,7 +12,7 @@ from baguan.models.downscaler import Downscaler
 from baguan.models.losses import weighted_mae
 from baguan.models.swin2sr import departures_of
 from baguan.storage.series import Series
-from baguan.tasks.settings import Runtime
+from baguan.tasks.core.settings import Runtime
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.prefetch import host_tensor
 
@@ -51,10 +51,8 @@ class Tiles(Objective):
     def _read(self, pair: Pair, draws: np.ndarray, every_channel: bool = False) -> Batch:
         """`draws`: (tiles, 4) uniform numbers, for the time, the row, the column and the channel."""
         (coarse, fine), rows, cols = pair, self.model.rows, self.model.cols
-        times, heads = (
-            fine.times[(draws[:, 0] * len(fine)).astype(int)],
-            (draws[:, 3] * len(self.valid)).astype(int),
-        )
+        times = fine.times[(draws[:, 0] * len(fine)).astype(int)]
+        heads = (draws[:, 3] * len(self.valid)).astype(int)
         starts = torch.tensor([(rows.random_start(row), cols.random_start(col)) for row, col in draws[:, 1:3]])
 
         def cut(series: Series, down: Tensor, across: Tensor, channels: Sequence[slice]) -> Tensor:

@@ -2,18 +2,11 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 
-from baguan.tasks.settings import Settings
-from baguan.tasks.training.settings import AttentionSizes, Optimisation
-
-
-class SuperresNetwork(AttentionSizes):
-    depths: tuple[PositiveInt, ...] = Field(min_length=1, description="Swin V2 blocks in each residual group.")
-    window: PositiveInt = Field(description="Tokens along a window's side.")
-    learned_channels: PositiveInt = Field(description="Learned fine-grid fields that join the statics.")
-    detail_channels: PositiveInt = Field(description="Fine-grid patterns from which the residual is summed.")
-    hour_of_day: bool = Field(description="Whether the network is told the hour.")
+from baguan.tasks.core.settings import Settings
+from baguan.tasks.model.settings import SuperresNetwork
+from baguan.tasks.training.settings import Optimisation
 
 
 class SuperresSettings(Optimisation):

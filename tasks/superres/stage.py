@@ -1,7 +1,10 @@
 """The super-resolution stage: one model for each channel."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,16 +17,18 @@ from baguan.storage.grid import Grid
 from baguan.storage.outputs import Output
 from baguan.storage.series import hold_within
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import choose_device, on_device
-from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.settings import Runtime
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.devices import choose_device, on_device
+from baguan.tasks.core.jobs import Cost
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.model.files import DESCRIPTION, WEIGHTS
+from baguan.tasks.model.interpolation import aligned_axes
 from baguan.tasks.statistics.stage import Statistics
-from baguan.tasks.superres.coarse import aligned_axes, paired_series
+from baguan.tasks.superres.coarse import paired_series
 from baguan.tasks.superres.objective import Pair, Tiles
 from baguan.tasks.superres.settings import SuperresSettings
-from baguan.tasks.training.job import TrainingJob
+from baguan.tasks.training.job import MODEL_KEYS, TrainingJob
 from baguan.tasks.training.trainer import seeded
 
 
@@ -43,12 +48,48 @@ def build_downscaler(
     return Downscaler(Swin2SR(shape), rows, cols, target or 0, statics)
 
 
+@cache
+def _outline(*sizes: Any) -> Downscaler:
+    with torch.device("meta"):
+        return build_downscaler(*sizes)
+
+
 class _TileJob(TrainingJob):
     """Learns the fine channel `index`, or all of them."""
 
-    def __init__(self, statistics: Statistics, index: int | None, settings: SuperresSettings, subject: str) -> None:
-        super().__init__(statistics.experiment, settings, Stage.SUPERRES, subject)
+    setting_keys = (*MODEL_KEYS, "periods.superres", "superres")
+
+    def __init__(
+        self,
+        statistics: Statistics,
+        index: int | None,
+        settings: SuperresSettings,
+        inherited: tuple[str, Output] | None = None,
+    ) -> None:
+        subject = "trunk" if index is None else statistics.experiment.channels[index].name
+        super().__init__(statistics.experiment, settings, Stage.SUPERRES, subject, inherited)
         self.statistics, self.index, self.settings = statistics, index, settings
+
+    def overrides(self) -> dict[str, Any]:
+        return {"superres": self.settings.model_dump(mode="json") | {"overrides": {}}}
+
+    def outline(self) -> Downscaler:
+        """Its model without weights, to be measured."""
+        experiment = self.experiment
+        return _outline(
+            self.settings,
+            self._coarse_grid(),
+            experiment.grid,
+            len(experiment.channels),
+            0,
+            len(experiment.statics),
+        )
+
+    def cost(self) -> Cost:
+        experiment, batch = self.experiment, self.settings.batch
+        at_once = min(experiment.runtime.micro_tiles or batch, batch)
+        cost = self.training_cost(self.outline().footprint(), at_once, experiment.points)
+        return replace(cost, host_memory=cost.host_memory + experiment.held_bytes("superres", "validation"))
 
     def _pairs(self) -> tuple[Pair, Pair]:
         periods = self.experiment.periods
@@ -87,9 +128,6 @@ class _TileJob(TrainingJob):
 class TrunkJob(_TileJob):
     """One network with a head for every channel, from which each channel's own model then starts."""
 
-    def __init__(self, statistics: Statistics, settings: SuperresSettings) -> None:
-        super().__init__(statistics, None, settings, "trunk")
-
     def build(self, reporter: Reporter) -> None:
         objective = self._objective(self._untrained(), self.statistics.all_valid())
         objective.calibrate()
@@ -98,15 +136,21 @@ class TrunkJob(_TileJob):
 
 
 class SuperresJob(_TileJob):
+    """`reads` are its inputs among the run's channels, since an inherited model knows nothing of newer ones."""
+
     index: int
-    # Its inputs among the run's channels. One that came with `start_from` knows nothing of newer ones.
-    reads: slice | list[int] = slice(None)
 
     def __init__(
-        self, statistics: Statistics, index: int, settings: SuperresSettings, trunk: TrunkJob | None
+        self,
+        statistics: Statistics,
+        index: int,
+        settings: SuperresSettings,
+        trunk: TrunkJob | None,
+        inherited: tuple[str, Output] | None = None,
+        reads: list[int] | None = None,
     ) -> None:
-        self.channel, self.trunk = statistics.experiment.channels[index], trunk
-        super().__init__(statistics, index, settings, self.channel.name)
+        super().__init__(statistics, index, settings, inherited)
+        self.channel, self.trunk, self.reads = statistics.experiment.channels[index], trunk, reads or slice(None)
 
     @classmethod
     def finished_before(cls, statistics: Statistics, place: str, output: Output) -> "SuperresJob | None":
@@ -118,10 +162,8 @@ class SuperresJob(_TileJob):
         reads = [every.index(name) for name in own]
         narrowed = replace(experiment, channels=tuple(experiment.channels[index] for index in reads))
         theirs = Statistics(narrowed, [statistics.jobs[index] for index in reads])
-        job = cls(theirs, own.index(about["target"]), SuperresSettings(**about["inputs"]["settings"]), None)
-        job.adopt(place, output)
-        job.reads = reads
-        return job
+        settings = SuperresSettings(**about["inputs"]["settings"])
+        return cls(theirs, own.index(about["target"]), settings, None, (place, output), reads)
 
     def inputs(self) -> dict[str, Any]:
         return super().inputs() | {"trunk": self.trunk and self.trunk.output.digest(WEIGHTS)}
@@ -161,6 +203,17 @@ class SuperresJob(_TileJob):
         model = self._untrained()
         model.load_state_dict(safetensors.torch.load(self.output.read(WEIGHTS)))
         return model.eval()
+
+
+def downscaling_cost(jobs: Sequence[SuperresJob], states: int) -> Cost:
+    """Of so many whole states."""
+    cost = Cost()
+    for job, model in ((job, job.outline()) for job in jobs):
+        tiles = math.prod(len(axis.covering_starts(job.settings.overlap)) for axis in (model.rows, model.cols))
+        network = model.footprint()
+        cost.flops += states * tiles * network.flops
+        cost.gpu_memory += 4 * network.parameters + job.experiment.points
+    return cost
 
 
 class LoadedModels:

@@ -9,24 +9,25 @@ import torch
 
 from baguan.models.downscaler import Downscaler
 from baguan.storage.archive import Archive, Origin
-from baguan.storage.errors import BaguanError, NotReady, Unfinished
+from baguan.storage.errors import BaguanError, Unfinished
 from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
-from baguan.storage.lease import Lease
 from baguan.storage.periods import format_time, split_by_calendar
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import Experiment
-from baguan.tasks.ingest.stage import partition_unit
-from baguan.tasks.jobs import Job, State
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
-from baguan.tasks.superres.coarse import coarse_series, interpolate
+from baguan.tasks.core.jobs import Cost, PartitionJob, listed
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.ingest.stage import archived_bytes, partition_unit
+from baguan.tasks.model.interpolation import interpolate
+from baguan.tasks.superres.coarse import coarse_series
 from baguan.tasks.superres.settings import SynthesisSettings
-from baguan.tasks.superres.stage import LoadedModels, SuperresJob
+from baguan.tasks.superres.stage import LoadedModels, SuperresJob, downscaling_cost
 
 _VERSION = 1
 _PREFIX = "synthetic-"
+_COMPRESSION = {"grib": 0.45, "exact": 0.65}
 
 
 def super_resolve(job: SuperresJob, model: Downscaler, coarse: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -79,11 +80,7 @@ class Synthesis:
     @cached_property
     def archive(self) -> Archive:
         experiment, coarse = self.experiment, self.coarse_ingest.archive
-        identity = [
-            coarse.folder.name,
-            experiment.grid.to_json(),
-            list(self._behaviours.values()),
-        ]
+        identity = [coarse.folder.name, experiment.grid.to_json(), list(self._behaviours.values())]
         attributes = {
             "source": "super-resolved by Baguan"
             if self.settings.method == "superres"
@@ -143,15 +140,18 @@ def _matching(archive: Archive, channel: Channel, tokens: dict[int, str]) -> set
     return {time for time, entry in stored.items() if entry.origin.token == tokens[time]}
 
 
-class SynthesisJob(Job):
+class SynthesisJob(PartitionJob):
     stage = Stage.SYNTHESIS
 
     def __init__(self, synthesis: Synthesis, label: str, times: np.ndarray) -> None:
         self.synthesis, self.label, self.times = synthesis, label, times
         self.name = f"synthesis {label}"
 
-    @cached_property
-    def lacking(self) -> dict[Channel, dict[int, str]]:
+    @property
+    def archive(self) -> Archive:
+        return self.synthesis.archive
+
+    def find_lacking(self) -> dict[Channel, dict[int, str]]:
         """The token that each absent or outdated field should have."""
         lacking = {}
         for channel, tokens in self.synthesis.tokens(self.times).items():
@@ -160,33 +160,21 @@ class SynthesisJob(Job):
                 lacking[channel] = rest
         return lacking
 
-    def state(self) -> State:
-        try:
-            todo = sum(map(len, self.lacking.values()))
-        except NotReady:
-            return "pending"
-        total = self.synthesis.coarse.has(self.times).sum() * len(self.synthesis.models)
-        return "done" if not todo else "partial" if todo < total else "pending"
+    def field_count(self) -> int:
+        return self.synthesis.coarse.has(self.times).sum() * len(self.synthesis.models)
 
-    def look_again(self) -> None:
-        self.synthesis.archive.reload()
-        self.__dict__.pop("lacking", None)
+    def reason(self) -> str:
+        return f"{listed([channel.name for channel in self.lacking])} not yet made from these models and data"
 
-    def run(self, reporter: Reporter) -> bool:
-        if not self.lacking:
-            return False
-        archive = self.synthesis.archive
-        with Lease(archive.folder / "leases" / f"partition-{self.label}", reporter.info):
-            self.look_again()
-            if not self.lacking:
-                return False
-            archive.declare(self.synthesis.experiment.channels, int(self.times[-1]))
-            self._fill(reporter)
-            self.lacking = {}
-        return True
+    def cost(self) -> Cost:
+        synthesis, fields = self.synthesis, len(self.times) * len(self.synthesis.models)
+        cost = downscaling_cost(synthesis.models, len(self.times))
+        cost.kept = archived_bytes(synthesis.experiment.grid, fields, _COMPRESSION[synthesis.settings.precision])
+        return cost
 
-    def _fill(self, reporter: Reporter) -> None:
-        synthesis, archive = self.synthesis, self.synthesis.archive
+    def fill(self, reporter: Reporter) -> bool:
+        synthesis, archive = self.synthesis, self.archive
+        archive.declare(synthesis.experiment.channels, int(self.times[-1]))
         siblings, runtime = synthesis.siblings(), synthesis.experiment.runtime
         models = LoadedModels(runtime)
         # Whole runs are made even if part is stored: rounding may depend on what is batched together.
@@ -202,6 +190,7 @@ class SynthesisJob(Job):
                     self._make(job, model, partial(coarse, index), runs[index], siblings)
                 done = first * len(synthesis.models) + number * len(indices)
                 reporter.progress(done, len(runs) * len(synthesis.models), job.channel.name)
+        return True
 
     def _make(
         self,

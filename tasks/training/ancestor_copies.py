@@ -9,7 +9,7 @@ from baguan.storage.fingerprint import fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
 from baguan.storage.outputs import Output
-from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS, Description, Stored
+from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description, Stored
 from baguan.tasks.training.lineage import INHERITED, Ancestor, folder_of, place_of
 
 FORMAT_VERSION = 1

@@ -13,8 +13,8 @@ from baguan.models.losses import weighted_mse
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.forecast.outer import OuterModel
-from baguan.tasks.forecast.rollout import Given, calendar
+from baguan.tasks.model.outer import OuterModel
+from baguan.tasks.model.rollout import Forcing, calendar
 from baguan.tasks.training.objective import Draw
 from baguan.tasks.training.objectives import SingleStep, multiples
 from baguan.tasks.training.prefetch import on_each_tensor
@@ -128,8 +128,8 @@ class Iterated(SingleStep):
     def losses_in_parts(self, batch: Any, runner: nn.Module) -> Iterator[Tensor]:
         times, (state, *targets) = batch
         for step, target in enumerate(targets):
-            rim = target if self.model.boundary_width else None
-            prediction = runner(state, *calendar(times + step * self.lead, self.device), None, rim)
+            boundary = target if self.model.boundary_width else None
+            prediction = runner(state, *calendar(times + step * self.lead, self.device), None, boundary)
             state = self.model.constrain(prediction.detach())
             yield self._error(prediction, target) / len(targets)
 
@@ -149,5 +149,5 @@ class Regional(SingleStep):
         super().__init__(model, samples, validation, most_validated, _REGIONAL_VALIDATION_STEPS)
         self.outer, self.coarse = outer, coarse
 
-    def _given(self, starts: np.ndarray, analyses: Given) -> Given:
+    def _forcing(self, starts: np.ndarray, analyses: Forcing) -> Forcing:
         return self.outer.tokens_for(self.model, self.validation.archive.grid, self.coarse.read(starts))

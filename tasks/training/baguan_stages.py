@@ -9,23 +9,27 @@ import torch
 
 from baguan.models.forecaster import Forecaster
 from baguan.storage.series import Series, hold_within
-from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
-from baguan.tasks.forecast.outer import OuterModel
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.jobs import Cost
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.model.files import WEIGHTS, load_forecaster
+from baguan.tasks.model.outer import OuterModel
+from baguan.tasks.model.settings import Architecture
 from baguan.tasks.statistics.fortnights import FORTNIGHT_HOURS, fortnights_in
 from baguan.tasks.training.baguan_objectives import Iterated, Masked, Regional
 from baguan.tasks.training.objectives import SingleStep, multiples
 from baguan.tasks.training.samples import Samples, spread
-from baguan.tasks.training.settings import Architecture, BaguanSettings, Optimisation
-from baguan.tasks.training.stage import ForecasterJob, Groundwork
+from baguan.tasks.training.settings import BaguanSettings, Optimisation
+from baguan.tasks.training.stage import ForecasterJob, TrainingSetup
 
 _CALIBRATION_FORTNIGHTS = 24
 
 
 class MaskedJob(ForecasterJob):
-    def __init__(self, groundwork: Groundwork, architecture: Architecture, recipe: BaguanSettings) -> None:
+    own_keys = ("baguan.pretraining", "baguan.mask_ratio", "baguan.leads")
+
+    def __init__(self, setup: TrainingSetup, architecture: Architecture, recipe: BaguanSettings) -> None:
         super().__init__(
-            Stage.PRETRAIN, groundwork, architecture.changed(role=recipe.pretraining, lead_hours=recipe.leads[0])
+            Stage.PRETRAIN, setup, architecture.changed(role=recipe.pretraining, lead_hours=recipe.leads[0])
         )
         self.recipe = recipe
 
@@ -43,14 +47,13 @@ class MaskedJob(ForecasterJob):
 
 
 class IteratedJob(ForecasterJob):
+    own_keys = ("baguan.leads", "baguan.iterations")
     reuses_samples = False
 
-    def __init__(self, groundwork: Groundwork, previous: ForecasterJob, iterations: int) -> None:
-        optimisation = Optimisation(
-            **groundwork.settings.rollout.model_dump(include=set(Optimisation.model_fields))
-        )
+    def __init__(self, setup: TrainingSetup, previous: ForecasterJob, iterations: int) -> None:
+        optimisation = Optimisation(**setup.settings.rollout.model_dump(include=set(Optimisation.model_fields)))
         super().__init__(
-            Stage.ROLLOUT, groundwork, previous.architecture, previous, None, previous.subject, optimisation
+            Stage.ROLLOUT, setup, previous.architecture, previous, None, previous.subject, optimisation
         )
         self.iterations = iterations
 
@@ -61,19 +64,24 @@ class IteratedJob(ForecasterJob):
     def inputs(self) -> dict[str, Any]:
         return super().inputs() | {"iterations": self.iterations}
 
+    def cost(self) -> Cost:
+        cost = super().cost()
+        return replace(cost, flops=cost.flops * (2 + self.iterations) / 2)
+
     def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
         settings = self.optimisation
         return Iterated(model, samples, validation, settings.validation_samples, self.iterations, settings.steps)
 
 
 class InterleavedJob(ForecasterJob):
-    """Fine-tunes the coarse model of `previous` on the fine grid of `groundwork`, from single steps upwards."""
+    """Fine-tunes the coarse model of `previous` on the fine grid of `setup`, from single steps upwards."""
 
+    own_keys = ("periods.superres", "baguan.interleaved")
     reuses_samples = False
 
-    def __init__(self, groundwork: Groundwork, previous: IteratedJob, optimisation: Optimisation) -> None:
+    def __init__(self, setup: TrainingSetup, previous: IteratedJob, optimisation: Optimisation) -> None:
         architecture = previous.architecture.changed(interleaves=previous.experiment.grid)
-        super().__init__(Stage.DOWNSTREAM, groundwork, architecture, previous, None, "interleaved", optimisation)
+        super().__init__(Stage.DOWNSTREAM, setup, architecture, previous, None, "interleaved", optimisation)
         self.coarse = previous
 
     @property
@@ -88,11 +96,13 @@ class InterleavedJob(ForecasterJob):
 
 
 class RegionalJob(ForecasterJob):
-    """`groundwork` is of the fine source, and `outer` trains the coarse 6-hour model."""
+    """`setup` is of the fine source, and `outer` trains the coarse 6-hour model."""
 
-    def __init__(self, groundwork: Groundwork, outer: ForecasterJob, optimisation: Optimisation) -> None:
+    own_keys = ("periods.superres", "baguan.regional")
+
+    def __init__(self, setup: TrainingSetup, outer: ForecasterJob, optimisation: Optimisation) -> None:
         architecture = outer.architecture.changed(role="regional")
-        super().__init__(Stage.DOWNSTREAM, groundwork, architecture, subject="regional", optimisation=optimisation)
+        super().__init__(Stage.DOWNSTREAM, setup, architecture, subject="regional", optimisation=optimisation)
         self.outer = outer
 
     def _coarse(self) -> Series:
@@ -115,7 +125,7 @@ class RegionalJob(ForecasterJob):
 
     def outer_model(self) -> OuterModel:
         return OuterModel(
-            load_forecaster(self.outer.output, self.experiment.runtime, self.team.device),
+            load_forecaster(self.outer.output, self.experiment.runtime, self.ranks.device),
             self.outer.experiment.grid,
         )
 
@@ -129,15 +139,15 @@ class RegionalJob(ForecasterJob):
 class SubseasonalJob(ForecasterJob):
     """From the last two weeks' mean anomaly to that of a later two weeks, with the encoder of `previous`."""
 
+    own_keys = ("baguan.subseasonal",)
+
     def __init__(
-        self, groundwork: Groundwork, previous: ForecasterJob, lead_hours: int, optimisation: Optimisation
+        self, setup: TrainingSetup, previous: ForecasterJob, lead_hours: int, optimisation: Optimisation
     ) -> None:
-        architecture, last_week = (
-            previous.architecture.changed(role="subseasonal", lead_hours=lead_hours),
-            2 * lead_hours // FORTNIGHT_HOURS,
-        )
+        architecture = previous.architecture.changed(role="subseasonal", lead_hours=lead_hours)
+        last_week = 2 * lead_hours // FORTNIGHT_HOURS
         subject = f"weeks_{last_week - 1}_{last_week}"
-        super().__init__(Stage.DOWNSTREAM, groundwork, architecture, previous, None, subject, optimisation)
+        super().__init__(Stage.DOWNSTREAM, setup, architecture, previous, None, subject, optimisation)
 
     def training_series(self) -> list[Series]:
         return [fortnights_in(self.statistics, "train")]

@@ -7,8 +7,8 @@ import torch
 
 from baguan.models.forecaster import Forecaster
 from baguan.storage.variables import Channel
-from baguan.tasks.forecast.model_files import WEIGHTS, Description, Stored, input_groups, input_names
-from baguan.tasks.training.settings import Architecture
+from baguan.tasks.model.files import WEIGHTS, Description, Stored, input_groups, input_names
+from baguan.tasks.model.settings import Architecture
 
 _BY_INPUT = tuple(f"network.embedding.{name}" for name in ("patch_weight", "patch_bias", "channel_embedding"))
 _GROUPS, _DECODER = "network.embedding.within_groups", ("network.decoder.", "network.head.")
@@ -19,10 +19,8 @@ _NEW_INPUT_SCALE = 0.1
 def _named_groups(
     architecture: Architecture, channels: Sequence[Channel], statics: Sequence[str]
 ) -> list[set[str]]:
-    names, inputs = (
-        input_names(architecture, channels, statics),
-        [channel for channel in channels if not channel.variable.output_only],
-    )
+    names = input_names(architecture, channels, statics)
+    inputs = [channel for channel in channels if not channel.variable.output_only]
     return [{names[index] for index in group} for group in input_groups(architecture, inputs, len(statics))]
 
 

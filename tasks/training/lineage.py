@@ -8,10 +8,10 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.outputs import Output
 from baguan.storage.periods import Period
-from baguan.tasks.experiment import Experiment
-from baguan.tasks.forecast.exported import is_exported, open_exported
-from baguan.tasks.forecast.model_files import DESCRIPTION, WEIGHTS, Description, Stored
-from baguan.tasks.jobs import OutputJob
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.model.exported import is_exported, open_exported
+from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description, Stored
 
 INHERITED = "inherited"
 _TRAINED_ON = ("train", "synthetic", "superres")

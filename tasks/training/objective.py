@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from baguan.storage.checkpoints import Tensors
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.settings import Runtime
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.settings import Runtime
 
 
 class Draw(NamedTuple):

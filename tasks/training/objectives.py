@@ -14,9 +14,9 @@ from baguan.models.losses import state_mae
 from baguan.storage.checkpoints import Tensors
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
-from baguan.tasks.forecast.rollout import Given, calendar, rollout
-from baguan.tasks.interruption import stop_point
-from baguan.tasks.reporter import Reporter
+from baguan.tasks.core.interruption import stop_point
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.model.rollout import Forcing, calendar, rollout
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
 from baguan.tasks.training.settings import RolloutSettings
@@ -47,7 +47,7 @@ class Batch(NamedTuple):
 
     trajectories: list[Trajectory]
     places: list[Place]
-    chance: Tensor
+    drop_path_draws: Tensor
     analyses: Tensor
     targets: Tensor
 
@@ -89,26 +89,26 @@ class SingleStep(Objective):
     def _validation_states(self, times: np.ndarray) -> Tensor:
         return self._tensor(self.validation.read(times))
 
-    def _given(self, starts: np.ndarray, analyses: Given) -> Given | None:
+    def _forcing(self, starts: np.ndarray, analyses: Forcing) -> Forcing | None:
         """What the model takes from outside in forecasts from these starts."""
         return analyses if self.model.boundary_width else None
 
     def _reader(self, trajectories: list[Trajectory], places: list[Place], draw: Draw) -> Callable[[], Batch]:
-        chance = np.stack(
+        drop_path_draws = np.stack(
             [random.random((self.model.network.shape.depth, 2), np.float32) for random in draw.randoms]
         )
-        return partial(self._read, trajectories, places, chance)
+        return partial(self._read, trajectories, places, drop_path_draws)
 
-    def _read(self, trajectories: list[Trajectory], places: list[Place], chance: np.ndarray) -> Batch:
+    def _read(self, trajectories: list[Trajectory], places: list[Place], drop_path_draws: np.ndarray) -> Batch:
         indices, times, steps = np.array([(one.series, one.time(self.lead), one.steps) for one in trajectories]).T
         analyses = self.samples.read(indices[steps == 0], times[steps == 0], self.device)
         targets = self.samples.read(indices, times + self.lead, self.device)
-        return Batch(trajectories, places, torch.from_numpy(chance), analyses, targets)
+        return Batch(trajectories, places, torch.from_numpy(drop_path_draws), analyses, targets)
 
     def _predict(self, runner: nn.Module, states: Tensor, batch: Batch) -> Tensor:
         times = np.array([one.time(self.lead) for one in batch.trajectories])
-        outside = given(times + self.lead) if (given := self._given(times, lambda _: batch.targets)) else None
-        return runner(states, *calendar(times, self.device), batch.chance, outside)
+        outside = forcing(times + self.lead) if (forcing := self._forcing(times, lambda _: batch.targets)) else None
+        return runner(states, *calendar(times, self.device), batch.drop_path_draws, outside)
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
         for draw in draws:
@@ -124,7 +124,7 @@ class SingleStep(Objective):
         times, steps = self.validation_starts[list(indices)], self.validation_steps
         total = torch.zeros(len(times), device=self.device)
         states = rollout(
-            self.model, self.validation.read(times), times, steps, self._given(times, self._validation_states)
+            self.model, self.validation.read(times), times, steps, self._forcing(times, self._validation_states)
         )
         for k, state in enumerate(states, start=1):
             stop_point()
@@ -205,11 +205,11 @@ class Replay(SingleStep):
                 continue
             one, carried = Trajectory(*numbers.tolist()), state.get(f"state/{slot}/{place}")
             if carried is None:
-                start, read = (
-                    np.array([one.start]),
-                    partial(self.samples.read, np.array([one.series]), device=self.device),
-                )
-                for states in rollout(self.model, read(start).numpy(), start, one.steps, self._given(start, read)):
+                start = np.array([one.start])
+                read = partial(self.samples.read, np.array([one.series]), device=self.device)
+                for states in rollout(
+                    self.model, read(start).numpy(), start, one.steps, self._forcing(start, read)
+                ):
                     carried, regenerated = states[0], True
             assert carried is not None
             self.buffers[int(slot), int(place)] = one, carried.to(self._buffer_device, copy=True)

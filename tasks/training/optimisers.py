@@ -7,8 +7,8 @@ from torch import nn
 
 from baguan.models.muon import Muon
 from baguan.storage.checkpoints import Tensors, under_prefix
+from baguan.tasks.training.ranks import spread_like
 from baguan.tasks.training.settings import Optimisation
-from baguan.tasks.training.team import spread_like
 
 
 def learning_rate(settings: Optimisation, step: int) -> float:

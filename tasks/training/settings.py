@@ -13,12 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from baguan.models.choices import CalendarKind
-from baguan.storage.grid import Grid
-from baguan.tasks.ingest.settings import as_list
-from baguan.tasks.settings import Settings
-
-Share = Annotated[float, Field(ge=0, lt=1)]
+from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.model.settings import DecoderSettings, ForecasterNetwork, Share
 
 
 class Optimisation(Settings):
@@ -42,45 +38,6 @@ class RolloutSettings(Optimisation):
     buffer: PositiveInt = Field(description="States in the replay buffer of each slot of the batch.")
     weighted: bool = Field(True, description="Weigh the k-th step by 1/k.")
     replacement: Literal["random", "fifo"] = Field("random", description="Which state of the buffer is advanced.")
-
-
-class AttentionSizes(Settings):
-    width: PositiveInt = Field(description="Of each token.")
-    heads: PositiveInt = Field(description="Attention heads.")
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> "AttentionSizes":
-        if self.width % self.heads:
-            raise ValueError(f"`width` ({self.width}) must be a multiple of `heads` ({self.heads})")
-        return self
-
-
-class ForecasterNetwork(AttentionSizes):
-    patch: PositiveInt | Literal["auto"] = Field(
-        description="Grid points along a token's side. `auto`: the smallest that keeps to `max_tokens`."
-    )
-    max_tokens: PositiveInt = Field(description="Used by `patch: auto`.")
-    overlap: float = Field(
-        ge=0, le=0.5, description="The share of a patch, rounded down, over which outputs blend."
-    )
-    depth: PositiveInt = Field(description="Swin V2 blocks, or the ViT blocks of Baguan's encoder.")
-    window: tuple[PositiveInt, PositiveInt] = Field(description="Rows and columns of tokens in a window.")
-    token_width: PositiveInt = Field(description="The width of each variable's token.")
-    group_queries: PositiveInt = Field(description="Queries for each group of variables.")
-    ensemble_queries: PositiveInt = Field(description="Queries across the groups.")
-    drop_path: Share = Field(description="The chance of dropping a branch of the last block.")
-    calendar: CalendarKind = Field(description="Day and hour tables, smooth features, or nothing.")
-    increments: Literal["state", "own"] = Field(
-        description="Scale increments and the loss by the state's deviation, or by the increments' own."
-    )
-    last_row: Literal["pad", "copy"] = Field(
-        description="A row beyond whole patches is padded to a patch, or copies its neighbour's increment."
-    )
-
-
-class DecoderSettings(AttentionSizes):
-    depth: PositiveInt = Field(description="Cross-self blocks.")
-    shortcut: bool = Field(description="Each token starts from the first frame's at its place, not from nothing.")
 
 
 class BaguanSettings(Settings):
@@ -139,20 +96,3 @@ class ForecasterSettings(Settings):
             if getattr(self, name).batch % self.partitions:
                 raise ValueError(f"`{name}.batch` must be a multiple of `partitions` ({self.partitions})")
         return self
-
-
-class Architecture(Settings):
-    """All that a stored model needs, besides its channels and grid, to be built again."""
-
-    recipe: Literal["baguanhr", "baguan"] = "baguanhr"
-    network: ForecasterNetwork
-    decoder: DecoderSettings | None = None
-    lead_hours: int = 6
-    role: Literal["forecast", "siamese", "mae", "regional", "subseasonal"] = "forecast"
-    boundary_width: NonNegativeInt = 0
-    insolation: bool = False
-    # The grid of a coarse model that runs interleaved on a finer one.
-    interleaves: Grid | None = None
-
-    def changed(self, **changes: Any) -> "Architecture":
-        return self.model_copy(update=changes)

@@ -1,40 +1,58 @@
 """Training a forecaster in one stage. Each recipe is a chain of these jobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, Protocol
 
 import torch
 
 from baguan.models.forecaster import Forecaster
+from baguan.models.speed import Footprint
+from baguan.storage.grid import Grid
 from baguan.storage.periods import day_of_year
 from baguan.storage.series import Series, hold_within
-from baguan.tasks.experiment import on_device
-from baguan.tasks.forecast.model_files import WEIGHTS, build_forecaster
-from baguan.tasks.jobs import OutputJob
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.storage.variables import Channel
+from baguan.tasks.core.devices import on_device
+from baguan.tasks.core.jobs import Cost, OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.model.files import WEIGHTS, build_forecaster
+from baguan.tasks.model.settings import Architecture
 from baguan.tasks.statistics.stage import Statistics
-from baguan.tasks.superres.synthesis import Synthesis
-from baguan.tasks.training.baguan_objectives import pressure_weights
 from baguan.tasks.training.inheritance import inherit
-from baguan.tasks.training.job import TrainingJob
+from baguan.tasks.training.job import MODEL_KEYS, TrainingJob
 from baguan.tasks.training.lineage import Ancestor, lineage_of
 from baguan.tasks.training.objectives import Replay, SingleStep, multiples
+from baguan.tasks.training.ranks import ranks_a_node
 from baguan.tasks.training.samples import Samples
-from baguan.tasks.training.settings import Architecture, ForecasterSettings, Optimisation
+from baguan.tasks.training.settings import ForecasterSettings, Optimisation
 from baguan.tasks.training.tiers import stage_on_ssd
 from baguan.tasks.training.trainer import seeded
 
+_KEYS = ["recipe", "start_from", "boundary.width", "baguan.decoder", "forecaster.network"]
+_KEYS += ["forecaster.partitions", "forecaster.reuse_samples", "forecaster.insolation"]
+
+
+class SyntheticData(Protocol):
+    def series(self) -> Series: ...
+
 
 @dataclass(frozen=True)
-class Groundwork:
-    """What the stages of a chain share."""
+class TrainingSetup:
+    """What the stages of a chain share. `loss_weights` are by channel, (channels, 1, 1) with mean one."""
 
     settings: ForecasterSettings
     statistics: Statistics
     superres: Sequence[OutputJob] = ()
     ancestor: Ancestor | None = None
+    loss_weights: torch.Tensor | None = None
+
+
+@cache
+def _footprint(architecture: Architecture, channels: tuple[Channel, ...], statics: int, grid: Grid) -> Footprint:
+    with torch.device("meta"):
+        return build_forecaster(architecture, channels, statics, grid).network.footprint()
 
 
 class ForecasterJob(TrainingJob):
@@ -42,27 +60,45 @@ class ForecasterJob(TrainingJob):
     `synthesis`."""
 
     reuses_samples = True
+    own_keys: tuple[str, ...] = ()
 
     def __init__(
         self,
         stage: Stage,
-        groundwork: Groundwork,
+        setup: TrainingSetup,
         architecture: Architecture,
         previous: "ForecasterJob | Ancestor | None" = None,
-        synthesis: Synthesis | None = None,
+        synthesis: SyntheticData | None = None,
         subject: str = "",
         optimisation: Optimisation | None = None,
     ) -> None:
-        self.settings, self.statistics, self.ancestor = (
-            groundwork.settings,
-            groundwork.statistics,
-            groundwork.ancestor,
-        )
+        self.setup, self.settings, self.statistics = setup, setup.settings, setup.statistics
         super().__init__(self.statistics.experiment, optimisation or getattr(self.settings, stage), stage, subject)
-        self._superres = groundwork.superres if synthesis or stage == Stage.ROLLOUT else ()
+        self._superres = setup.superres if synthesis or stage == Stage.ROLLOUT else ()
         self.architecture, self.previous, self.synthesis = architecture, previous, synthesis
-        # Builds in its place, as by starting ranks.
-        self.delegate: Callable[[ForecasterJob, Reporter], None] | None = None
+        self.setting_keys = [*MODEL_KEYS, *_KEYS, f"forecaster.{stage}", *self.own_keys]
+        self.setting_keys += ["periods.synthetic", "synthesis"] * (stage != Stage.PRETRAIN)
+
+    def rank_count(self) -> int:
+        runtime = self.experiment.runtime
+        return runtime.nodes * ranks_a_node(runtime, self.optimisation.batch, self.settings.partitions)
+
+    def footprint(self) -> Footprint:
+        experiment = self.experiment
+        return _footprint(self.architecture, experiment.channels, len(experiment.statics), experiment.grid)
+
+    def cost(self) -> Cost:
+        experiment, runtime, batch = self.experiment, self.experiment.runtime, self.optimisation.batch
+        at_once = min(runtime.micro_batch or batch, batch)
+        periods = ["train", *["synthetic"] * bool(self.synthesis)]
+        constants = experiment.points * (len(experiment.channels) + 4 * len(experiment.statics))
+        cost = self.training_cost(self.footprint(), at_once, constants, runtime.recompute)
+        cost.host_memory += experiment.held_bytes(*periods, "validation") + 2 * at_once * experiment.state_bytes
+        cost.gpu_memory += 6 * at_once * experiment.state_bytes
+        cost.ssd = (
+            min(runtime.ssd.gb * 1e9, experiment.period_bytes(*periods) / runtime.nodes) if runtime.ssd else 0
+        )
+        return cost
 
     @property
     def offsets(self) -> Sequence[int]:
@@ -82,7 +118,7 @@ class ForecasterJob(TrainingJob):
         return self.experiment.real(self.experiment.periods.validation)
 
     def inputs(self) -> dict[str, Any]:
-        ancestry = {"ancestors": lineage_of([], self.ancestor)["ancestors"]} if self.ancestor else {}
+        ancestry = {"ancestors": lineage_of([], self.setup.ancestor)["ancestors"]} if self.setup.ancestor else {}
         return {
             "starting weights": self.previous and self.previous.output.digest(WEIGHTS),
             "statistics": self.statistics.digest(),
@@ -113,38 +149,33 @@ class ForecasterJob(TrainingJob):
         )
         self.calibrate(model)
         model.valid = torch.from_numpy(self.statistics.all_valid())
-        # What is only an output is neither given nor learned at the rim.
+        # What is only an output is neither given nor learned at the boundary.
         model.valid[model.inputs :] = model.predicted[model.inputs :]
         model.statics = torch.from_numpy(self.statistics.standardised_statics())
         if self.previous:
             inherit(model, architecture, experiment.channels, self.previous.output)
-        return on_device(model, experiment.runtime, self.team.device)
+        return on_device(model, experiment.runtime, self.ranks.device)
 
     def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
         return SingleStep(model, samples, validation, self.optimisation.validation_samples)
 
     def _prepared(self, reporter: Reporter) -> SingleStep:
-        model, runtime, team = self._model(), self.experiment.runtime, self.team
-        samples, validation = (
-            Samples(self.training_series(), self.settings.partitions, self.offsets),
-            self.validation_series(),
-        )
+        model, runtime, ranks = self._model(), self.experiment.runtime, self.ranks
+        samples = Samples(self.training_series(), self.settings.partitions, self.offsets)
+        validation = self.validation_series()
         for partition in samples.partitions:
             model.network.calendar.mark_seen(torch.from_numpy(day_of_year(partition[:, 1])))
-        samples.keep_to(team.slots(samples.slot_order(self.optimisation.batch), whole_node=True), self.reach)
+        samples.keep_to(ranks.slots(samples.slot_order(self.optimisation.batch), whole_node=True), self.reach)
         hold_within([*samples.readers.values(), validation], runtime.memory_gb * 1e9)
-        if runtime.ssd and team.sum(not samples.in_memory)[0]:
-            samples.read_through(stage_on_ssd(list(samples.readers.values()), runtime.ssd, team, reporter))
+        if runtime.ssd and ranks.sum(not samples.in_memory)[0]:
+            samples.read_through(stage_on_ssd(list(samples.readers.values()), runtime.ssd, ranks, reporter))
         objective = self.objective(model, samples, validation)
         objective.reuses = self.settings.reuse_samples and self.reuses_samples
-        if self.architecture.recipe == "baguan":
-            objective.weights = pressure_weights(self.experiment.channels).to(objective.device)
+        if self.setup.loss_weights is not None:
+            objective.weights = self.setup.loss_weights.to(objective.device)
         return objective
 
     def build(self, reporter: Reporter) -> None:
-        if self.delegate:
-            self.delegate(self, reporter)
-            return
         self.train(self._prepared(reporter), reporter)
         used = ["train", "validation", *["synthetic"] * bool(self.synthesis), *["superres"] * bool(self._superres)]
         self.describe(
@@ -152,7 +183,8 @@ class ForecasterJob(TrainingJob):
             stage=self.stage,
             periods={name: str(getattr(self.experiment.periods, name)) for name in used},
             **lineage_of(
-                [*self.statistics.jobs, *(job for job in self._superres if job.state() == "done")], self.ancestor
+                [*self.statistics.jobs, *(job for job in self._superres if job.state() == "done")],
+                self.setup.ancestor,
             ),
         )
 
@@ -165,6 +197,12 @@ class ReplayJob(ForecasterJob):
     @property
     def reach(self) -> Sequence[int]:
         return multiples(self.architecture.lead_hours, self.settings.rollout.horizon)
+
+    def cost(self) -> Cost:
+        cost, runtime, settings = super().cost(), self.experiment.runtime, self.settings.rollout
+        ranks = runtime.nodes * (max(1, torch.cuda.device_count()) if runtime.ranks == "auto" else runtime.ranks)
+        cost.host_memory += max(1, settings.batch // ranks) * settings.buffer * self.experiment.state_bytes
+        return cost
 
     def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
         settings, limit = self.settings.rollout, self.experiment.runtime.replay_checkpoint_gb * 1e9

@@ -13,14 +13,14 @@ from torch import nn
 
 from baguan.storage.checkpoints import Checkpoints, Tensors, under_prefix, with_prefix
 from baguan.storage.errors import BaguanError
-from baguan.tasks.interruption import Stopped, stop_point, stoppable
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.settings import Runtime
+from baguan.tasks.core.interruption import Stopped, stop_point, stoppable
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.settings import Runtime
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.optimisers import Optimisers, learning_rate
 from baguan.tasks.training.prefetch import Prefetcher, Uploader
+from baguan.tasks.training.ranks import Ranks, accumulating, joined, local, whole
 from baguan.tasks.training.settings import Optimisation
-from baguan.tasks.training.team import Team, accumulating, joined, local, whole
 from baguan.tasks.training.tensorboard_log import TensorBoardLog
 
 _MOST_SKIPPED_IN_A_ROW = 10
@@ -64,18 +64,18 @@ class Trainer:
         checkpoints: Checkpoints,
         log: TensorBoardLog,
         reporter: Reporter,
-        team: Team,
+        ranks: Ranks,
         before_saving: Callable[[], None] = lambda: None,
     ) -> None:
         self.objective, self.model, self.settings, self.seed = objective, objective.model, settings, seed
         self.runtime, self.checkpoints, self.log, self.reporter = runtime, checkpoints, log, reporter
-        self.team, self.before_saving = team, before_saving
-        self.slots = team.slots(objective.slot_order(settings.batch))
+        self.ranks, self.before_saving = ranks, before_saving
+        self.slots = ranks.slots(objective.slot_order(settings.batch))
         self.device, self.micro_batch = next(self.model.parameters()).device, objective.micro_batch(runtime)
         self.at_once = min(self.micro_batch or len(self.slots), len(self.slots))
         self.progress, self.best = Progress(), Tensors()
         moments = self._resume()
-        self.runner = team.spread(self.model, runtime)
+        self.runner = ranks.spread(self.model, runtime)
         self.optimisers = Optimisers(self.model, settings, moments)
         self._batches, self._last_batch = self._prefetcher(), None
         self._idle = 0.0
@@ -83,7 +83,7 @@ class Trainer:
     def train(self) -> Tensors:
         """Returns the model's chosen state, whole."""
         try:
-            if self.team.size == 1:
+            if self.ranks.size == 1:
                 stoppable(self._loop, self._save_interrupted)
             else:
                 self._loop()
@@ -102,7 +102,7 @@ class Trainer:
             self._step()
             self._validate_if_due()
             due = time.monotonic() - saved_at >= self.runtime.checkpoint_seconds
-            stopping, saving = self.team.sum(self.team.stopping, due)
+            stopping, saving = self.ranks.sum(self.ranks.stopping, due)
             if stopping:
                 self._save_interrupted()
                 raise Stopped
@@ -141,7 +141,7 @@ class Trainer:
         return self._last_batch
 
     def _step(self) -> None:
-        settings, progress, team = self.settings, self.progress, self.team
+        settings, progress, ranks = self.settings, self.progress, self.ranks
         started, waited = time.monotonic(), self._batches.seconds_waited
         self.model.train()
         self.model.zero_grad()
@@ -151,11 +151,11 @@ class Trainer:
             with accumulating(self.runner, is_last=first + self.at_once >= len(self.slots)):
                 for losses in self.objective.losses_in_parts(self._next_batch(), self.runner):
                     loss = losses.sum() / settings.batch
-                    (loss * team.size).backward()  # The ranks' gradients are averaged.
+                    (loss * ranks.size).backward()  # The ranks' gradients are averaged.
                     parts.append(loss.detach())
         clipped = whole(nn.utils.clip_grad_norm_(self.optimisers.parameters, settings.clip, foreach=True))
         norm, *summands = torch.stack([clipped, *parts]).tolist()  # The one point at which a step waits for a GPU.
-        total, waited = team.sum(sum(summands), self._batches.seconds_waited - waited)
+        total, waited = ranks.sum(sum(summands), self._batches.seconds_waited - waited)
         rate, finite = learning_rate(settings, progress.step), math.isfinite(total) and math.isfinite(norm)
         self.objective.commit(finite)
         progress.step += 1
@@ -167,10 +167,10 @@ class Trainer:
         else:
             self._skip()
         seconds = time.monotonic() - started
-        self._idle += (waited / team.size / seconds - self._idle) / 10
+        self._idle += (waited / ranks.size / seconds - self._idle) / 10
         values = {"loss/training": total, "gradient norm": norm, "learning rate": rate}
-        times = {"seconds/step": seconds, "seconds/waiting for data": waited / team.size}
-        if team.leads:
+        times = {"seconds/step": seconds, "seconds/waiting for data": waited / ranks.size}
+        if ranks.is_leader:
             self.log.add(progress.step, values | times | self.objective.metrics())
 
     def _skip(self) -> None:
@@ -190,7 +190,7 @@ class Trainer:
 
     def _validate(self) -> float:
         """The validation loss, infinite if it is no number. Weights that beat all before them are kept."""
-        loss = validation_loss(self.objective, self.micro_batch or 4 * self.settings.batch, self.team)
+        loss = validation_loss(self.objective, self.micro_batch or 4 * self.settings.batch, self.ranks)
         if self.settings.keep == "best" and loss < self.progress.lowest_loss:
             self.best = {name: whole(p.detach()).to("cpu", copy=True) for name, p in self.model.named_parameters()}
         return math.inf if math.isnan(loss) else loss
@@ -204,7 +204,7 @@ class Trainer:
             raise self._diverged()
         progress.curve.append([progress.step, progress.loss_sum / max(1, progress.loss_count), loss])
         progress.loss_sum, progress.loss_count = 0.0, 0
-        if self.team.leads:
+        if self.ranks.is_leader:
             self.log.add(progress.step, {"loss/validation": loss})
             self.log.flush()
         self.reporter.curve(list(progress.curve))
@@ -214,26 +214,28 @@ class Trainer:
         self.reporter.info(f"Interrupted; the checkpoint is at step {self.checkpoints.step()}.")
 
     def save(self) -> None:
-        team, progress = self.team, self.progress
+        ranks, progress = self.ranks, self.progress
         if progress.skipped_in_a_row:
             return
-        if team.sum(not all(local(parameter).isfinite().all() for parameter in self.optimisers.parameters))[0]:
+        if ranks.sum(not all(local(parameter).isfinite().all() for parameter in self.optimisers.parameters))[0]:
             raise self._diverged()
         shared = with_prefix("model", self.model.state_dict()) | with_prefix("optimiser", self.optimisers.moments())
-        tensors = team.split(shared | with_prefix("best", self.best)) | with_prefix(
+        tensors = ranks.split(shared | with_prefix("best", self.best)) | with_prefix(
             "objective", self.objective.state()
         )
         self.before_saving()
-        part = (team.from_leader(uuid.uuid4().hex[:8]), team.rank, team.size)
+        part = (ranks.from_leader(uuid.uuid4().hex[:8]), ranks.rank, ranks.size)
         self.checkpoints.save_part(progress.step, *part, tensors, {"progress": vars(progress)})
-        team.sum(0)
-        if team.leads:
+        ranks.sum(0)
+        if ranks.is_leader:
             self.checkpoints.prune()
             self.log.flush()
 
     def _resume(self) -> Tensors:
         """Returns the optimisers' moments."""
-        names = self.team.from_leader(self.checkpoints.newest_intact(self.reporter.warn) if self.team.leads else [])
+        names = self.ranks.from_leader(
+            self.checkpoints.newest_intact(self.reporter.warn) if self.ranks.is_leader else []
+        )
         if not names:
             return {}
         parts, notes = self.checkpoints.load(names)
@@ -248,13 +250,13 @@ class Trainer:
 
 
 @torch.no_grad()
-def validation_loss(objective: Objective, at_once: int, team: Team) -> float:
+def validation_loss(objective: Objective, at_once: int, ranks: Ranks) -> float:
     """Sharded ranks must all call the model equally often, so some repeat a sample that does not count."""
     objective.model.eval()
     size, total = objective.validation_size, 0.0
-    own = team.rank + team.size * np.arange(math.ceil(size / team.size))
+    own = ranks.rank + ranks.size * np.arange(math.ceil(size / ranks.size))
     for indices in np.split(own, range(at_once, len(own), at_once)):
         stop_point()
         losses = objective.validation_losses(indices.clip(max=size - 1).tolist())
         total += losses[: int((indices < size).sum())].sum().item()
-    return team.sum(total)[0] / size
+    return ranks.sum(total)[0] / size

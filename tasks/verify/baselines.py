@@ -14,15 +14,16 @@ from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, format_time
 from baguan.storage.series import Series
 from baguan.storage.variables import CATALOGUE, Channel
-from baguan.tasks.experiment import Experiment
-from baguan.tasks.forecast.holes import interpolated_with_holes
+from baguan.tasks.core.interruption import stop_point
+from baguan.tasks.ingest.experiment import Experiment
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.forecast_files import ForecastFiles, reading_grid
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.user_files import UserFiles
-from baguan.tasks.interruption import stop_point
-from baguan.tasks.superres.coarse import coarse_series, fill_missing, interpolate
+from baguan.tasks.model.holes import interpolated_with_holes
+from baguan.tasks.model.interpolation import fill_missing, interpolate
+from baguan.tasks.superres.coarse import coarse_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 from baguan.tasks.superres.synthesis import super_resolve
 from baguan.tasks.verify.cases import StatesAt
@@ -49,12 +50,10 @@ class OutsideForecast(Predictor):
         owner: str,
     ) -> None:
         super().__init__(name, experiment)
-        self.settings, self.period, self.recogniser, self.key = (
-            settings,
-            period,
-            recogniser,
-            f"evaluate.baselines.{name}",
-        )
+        self.settings = settings
+        self.period = period
+        self.recogniser = recogniser
+        self.key = f"evaluate.baselines.{name}"
         self.superres = {job.channel: job for job in superres} if settings.upscale == "superres" else {}
         self._addresses = [path for path in settings.paths if "://" in path]
         local = [path for path in settings.paths if "://" not in path]
@@ -149,7 +148,7 @@ class OutsideForecast(Predictor):
             yield self._on_our_grid(fields, start, lead, models) if fields else None
 
     def _require_whole(self, channel: Channel, field: np.ndarray, start: int, lead: int) -> None:
-        """Missing points take the nearest value, which suits a coast and a regional model's rim, but no hole."""
+        """Missing points take the nearest value, which suits a coast and a regional model's edge, but no hole."""
         variable, grid, ours = channel.variable, self._survey[0], self.experiment.grid
         if variable.sea_only or variable.output_only or variable.name not in CATALOGUE or not np.isnan(field).any():
             return

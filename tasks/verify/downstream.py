@@ -11,17 +11,17 @@ from torch import Tensor
 
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
-from baguan.tasks.forecast.ensemble import mean_of
-from baguan.tasks.forecast.model_files import load_forecaster
-from baguan.tasks.forecast.rollout import rollout
+from baguan.tasks.model.files import load_forecaster
+from baguan.tasks.model.interpolation import fill_missing, interpolate
+from baguan.tasks.model.rollout import rollout
+from baguan.tasks.model.routes import mean_of
 from baguan.tasks.statistics.fortnights import WINDOW_LEADS, fortnights_in
 from baguan.tasks.statistics.stage import Statistics
-from baguan.tasks.superres.coarse import fill_missing, interpolate
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
 from baguan.tasks.superres.synthesis import super_resolve
 from baguan.tasks.training.baguan_stages import RegionalJob
 from baguan.tasks.verify.cases import Measure, StatesAt
-from baguan.tasks.verify.metrics import errors
+from baguan.tasks.verify.errors import errors
 from baguan.tasks.verify.predictors import Predict, Trained
 from baguan.tasks.verify.temporal import point_moments
 from baguan.tasks.verify.verification import Verification
@@ -42,8 +42,8 @@ class RegionalForecast(Trained):
         ensemble, outer, coarse = self.ensemble(), self.job.outer_model(), self.job.outer.experiment.real(period)
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            given = outer.tokens_for(ensemble.models[6], self.experiment.grid, coarse.read(starts))
-            return (members[0] for members in ensemble.forecast(truth.read(starts), starts, leads, given))
+            forcing = outer.tokens_for(ensemble.models[6], self.experiment.grid, coarse.read(starts))
+            return (members[0] for members in ensemble.forecast(truth.read(starts), starts, leads, forcing))
 
         return predict
 
@@ -87,11 +87,9 @@ class Upscaled(Trained):
         return np.intersect1d(candidates, self.coarse.real(period).times)
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        ensemble, models, analyses = (
-            self.ensemble(),
-            LoadedModels(self.experiment.runtime),
-            self.coarse.real(period),
-        )
+        ensemble = self.ensemble()
+        models = LoadedModels(self.experiment.runtime)
+        analyses = self.coarse.real(period)
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
             for lead, members in zip(leads, ensemble.forecast(analyses.read(starts), starts, leads), strict=True):

@@ -9,11 +9,11 @@ import torch
 
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import Experiment
-from baguan.tasks.jobs import OutputJob
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
-from baguan.tasks.verify.cases import Case, Metrics, Records, Subject
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.verify.cases import Case, Measure, Metrics, Records, Subject
 from baguan.tasks.verify.regions import Regions
 from baguan.tasks.verify.settings import Extreme
 
@@ -76,7 +76,7 @@ def extreme_statistics(
     return np.stack([np.ones_like(sums[0]), *sums], axis=-1)
 
 
-def extreme_metrics(sums: np.ndarray) -> Metrics:
+def metrics(sums: np.ndarray) -> Metrics:
     _, hits, either, observed, squares = np.moveaxis(sums, -1, 0)
     return {"threat_score": (hits / either, "1"), "rmse": (np.sqrt(squares / observed), None)}
 
@@ -98,3 +98,7 @@ class Extremes:
                     Subject("extremes", event.variable, units, case.leads, self.regions.names, name),
                     extreme_statistics(*fields, self.thresholds[name], event.above is not None, self.regions),
                 )
+
+
+def measure(verification: Any, leads: Sequence[int]) -> Measure | None:
+    return None if leads == [0] else Extremes(verification.extremes, verification.percentiles, verification.regions)

@@ -9,22 +9,22 @@ import numpy as np
 import pandas as pd
 import torch
 
-from baguan.models.forcing import rim_mask
+from baguan.models.forcing import boundary_mask
 from baguan.storage.errors import require_format
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
 from baguan.storage.periods import format_time, now
 from baguan.storage.variables import Channel
+from baguan.tasks.core.jobs import Job, State
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.forecast.cycles import FORECAST, FORMAT_VERSION, NOTE, published
-from baguan.tasks.forecast.supply import Supply
+from baguan.tasks.forecast.initial import InitialConditions
 from baguan.tasks.forecast.writer import read_netcdf
 from baguan.tasks.ingest.stage import Ingest
-from baguan.tasks.jobs import Job, State
 from baguan.tasks.observations.spreadsheets import csv_bytes, read_csv_bytes
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
-from baguan.tasks.verify.metrics import error_metrics, error_statistics
+from baguan.tasks.verify.errors import error_statistics, metrics
 from baguan.tasks.verify.regions import Regions
 
 SCORES = "scores.csv"
@@ -42,7 +42,7 @@ _COLUMNS = [
     "data",
 ]
 # A forecast whose analyses have not come by then stays unscored.
-_PATIENCE_HOURS = 45 * 24
+_SCORED_WITHIN_HOURS = 45 * 24
 
 
 def read_operational_scores(operations: Folder) -> pd.DataFrame:
@@ -56,20 +56,18 @@ class OperationalScoreJob(Job):
 
     stage, name = Stage.INGEST, "score forecasts"
 
-    def __init__(self, operations: Folder, supply: Supply, trained_on: Ingest | None) -> None:
-        self.operations, self.supply, self.trained_on = operations, supply, trained_on
+    def __init__(self, operations: Folder, conditions: InitialConditions, trained_on: Ingest | None) -> None:
+        self.operations, self.conditions, self.trained_on = operations, conditions, trained_on
 
     def state(self) -> State:
         return "pending"
 
     def run(self, reporter: Reporter) -> bool:
         with Lease(self.operations / "leases" / "scores", reporter.info):
-            scores, latest, rows = (
-                read_operational_scores(self.operations),
-                self.supply.latest() or 0,
-                list[list[Any]](),
-            )
-            for start, folder in published(self.operations, now() - _PATIENCE_HOURS).items():
+            scores = read_operational_scores(self.operations)
+            latest = self.conditions.latest() or 0
+            rows = list[list[Any]]()
+            for start, folder in published(self.operations, now() - _SCORED_WITHIN_HOURS).items():
                 note, own = folder.read_json(NOTE), scores[scores.start == format_time(start)]
                 require_format(note["format"], FORMAT_VERSION, folder.url)
                 (step, last), channels = note["leads"], [Channel.from_json(one) for one in note["channels"]]
@@ -78,7 +76,7 @@ class OperationalScoreJob(Job):
                 todo = [
                     (channel, lead) for channel in channels for lead in leads if (channel.name, lead) not in scored
                 ]
-                if todo and Grid(**note["grid"]) == self.supply.grid:
+                if todo and Grid(**note["grid"]) == self.conditions.grid:
                     rows += self._rows(start, folder, note, self._truths(start, todo, reporter))
             if rows:
                 scores = pd.concat([scores, pd.DataFrame(rows, columns=_COLUMNS)][scores.empty :])
@@ -93,10 +91,12 @@ class OperationalScoreJob(Job):
         self, start: int, todo: Sequence[tuple[Channel, int]], reporter: Reporter
     ) -> dict[tuple[Channel, int], Ingest]:
         """For those that can now be scored, the source to score them against. A forecast is no truth."""
-        sources = [self.trained_on] if self.trained_on and self.trained_on.archive.grid == self.supply.grid else []
-        if offered := self.supply.offered(list(dict.fromkeys(channel for channel, _ in todo))):
+        sources = (
+            [self.trained_on] if self.trained_on and self.trained_on.archive.grid == self.conditions.grid else []
+        )
+        if offered := self.conditions.offered(list(dict.fromkeys(channel for channel, _ in todo))):
             times = sorted({start + lead for channel, lead in todo if channel in offered})
-            sources.append(self.supply.gather(offered, [t for t in times if t % 6 == 0] or times, reporter))
+            sources.append(self.conditions.gather(offered, [t for t in times if t % 6 == 0] or times, reporter))
         return {(c, lead): source for source in sources for c, lead in todo if source.has_analysis(c, start + lead)}
 
     def _rows(
@@ -104,8 +104,8 @@ class OperationalScoreJob(Job):
     ) -> Iterator[list[Any]]:
         if not truths:
             return
-        grid, channels = self.supply.grid, list(dict.fromkeys(channel for channel, _ in truths))
-        regions, inside = Regions(grid, {}), ~rim_mask(grid.shape, note["rim"])
+        grid, channels = self.conditions.grid, list(dict.fromkeys(channel for channel, _ in truths))
+        regions, inside = Regions(grid, {}), ~boundary_mask(grid.shape, note["rim"])
         with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
             if not (path := Path(folder.locate(FORECAST))).is_absolute():
                 folder.fs.get_file(folder.locate(FORECAST), str(path := Path(scratch) / FORECAST))
@@ -114,10 +114,8 @@ class OperationalScoreJob(Job):
                     if not (source := truths.get((channel, lead))):
                         continue
                     archive = source.archive
-                    truth, models = (
-                        torch.from_numpy(archive.read(channel, [start + lead])[0]),
-                        {"forecaster": field},
-                    )
+                    truth = torch.from_numpy(archive.read(channel, [start + lead])[0])
+                    models = {"forecaster": field}
                     if source.has_analysis(channel, start):
                         models["persistence"] = torch.from_numpy(archive.read(channel, [start])[0])
                     counted = inside & ~torch.stack(list(models.values())).isnan().any(dim=0)
@@ -129,9 +127,7 @@ class OperationalScoreJob(Job):
                     ]
                     for model, values in models.items():
                         with np.errstate(invalid="ignore", divide="ignore"):
-                            metrics = error_metrics(
-                                error_statistics(values, truth, truth, counted, regions).numpy()[0]
-                            )
+                            found = metrics(error_statistics(values, truth, truth, counted, regions).numpy()[0])
                         for name in ("rmse", "bias"):
                             yield [
                                 format_time(start),
@@ -140,6 +136,6 @@ class OperationalScoreJob(Job):
                                 "all",
                                 lead,
                                 name,
-                                float(metrics[name][0]),
+                                float(found[name][0]),
                                 *labels,
                             ]

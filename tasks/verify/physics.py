@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from baguan.storage.grid import Grid
-from baguan.tasks.interruption import stop_point
-from baguan.tasks.verify.cases import Case, Metrics, Records, Subject
+from baguan.tasks.core.interruption import stop_point
+from baguan.tasks.verify.cases import Case, Measure, Metrics, Records, Subject
 from baguan.tasks.verify.spectra import EARTH_RADIUS_KM
 
 _EARTH_ROTATION = 7.292115e-5
@@ -81,5 +83,13 @@ def physics(grid: Grid, levels: Sequence[int], case: Case) -> Records:
         )
 
 
-def physics_metrics(sums: np.ndarray) -> Metrics:
+def metrics(sums: np.ndarray) -> Metrics:
     return {"correlation": (sums[..., 1] / sums[..., 0], None)}
+
+
+def measure(verification: Any, leads: Sequence[int]) -> Measure | None:
+    return (
+        partial(physics, verification.experiment.grid, verification.settings.physics_levels)
+        if leads == [0]
+        else None
+    )

@@ -11,12 +11,14 @@ from torch import Tensor
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import Experiment
-from baguan.tasks.forecast.ensemble import Ensemble, Pruning, mean_of
-from baguan.tasks.forecast.model_files import WEIGHTS, load_forecaster
-from baguan.tasks.interruption import stop_point
-from baguan.tasks.superres.coarse import interpolate, paired_series
-from baguan.tasks.superres.stage import LoadedModels, SuperresJob
+from baguan.tasks.core.interruption import stop_point
+from baguan.tasks.core.jobs import Cost
+from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.model.files import WEIGHTS, load_forecaster
+from baguan.tasks.model.interpolation import interpolate
+from baguan.tasks.model.routes import Ensemble, Pruning, mean_of, routes_to
+from baguan.tasks.superres.coarse import paired_series
+from baguan.tasks.superres.stage import LoadedModels, SuperresJob, downscaling_cost
 from baguan.tasks.superres.synthesis import super_resolve
 from baguan.tasks.training.stage import ForecasterJob
 from baguan.tasks.verify.cases import StatesAt
@@ -54,6 +56,9 @@ class Predictor(ABC):
         """What decides its predictions, besides the truth and the statistics."""
         return None
 
+    def cost(self, starts: int, last_lead: int) -> Cost:
+        return Cost()
+
     @abstractmethod
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict: ...
 
@@ -75,6 +80,10 @@ class Climatology(Predictor):
         return lambda starts: (torch.from_numpy(climatology(starts + lead, slice(None))) for lead in leads)
 
 
+def references(experiment: Experiment, prefix: str = "") -> list[Predictor]:
+    return [Persistence(f"{prefix}persistence", experiment), Climatology(f"{prefix}climatology", experiment)]
+
+
 class Trained(Predictor):
     """The mean of the routes through one or several finished models."""
 
@@ -94,6 +103,10 @@ class Trained(Predictor):
         ]
         return [models, vars(self.pruning)]
 
+    def cost(self, starts: int, last_lead: int) -> Cost:
+        steps = sum(map(len, routes_to(last_lead, list(self.jobs), self.pruning).values())) - 1
+        return Cost(flops=next(iter(self.jobs.values())).footprint().flops * steps * starts)
+
     def ensemble(self) -> Ensemble:
         runtime = self.experiment.runtime
         return Ensemble(
@@ -103,15 +116,15 @@ class Trained(Predictor):
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
         ensemble, forced = self.ensemble(), any(job.architecture.boundary_width for job in self.jobs.values())
 
-        def rim(times: np.ndarray) -> Tensor:
-            """Where an analysis is missing, the model forecasts its own rim."""
+        def boundary(times: np.ndarray) -> Tensor:
+            """Where an analysis is missing, the model forecasts its own boundary."""
             states = np.full((len(times), len(truth.channels), *self.experiment.grid.shape), np.nan, np.float32)
             if (known := truth.has(times)).any():
                 states[known] = truth.read(times[known])
             return torch.from_numpy(states)
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            members = ensemble.forecast(truth.read(starts), starts, leads, rim if forced else None)
+            members = ensemble.forecast(truth.read(starts), starts, leads, boundary if forced else None)
             return members if self.pruning.members > 1 else map(mean_of, members)
 
         return predict
@@ -157,6 +170,9 @@ class SuperResolved(Bicubic):
 
     def inputs(self, period: Period) -> Any:
         return [[job.behaviour() for job in self.jobs], super().inputs(period)]
+
+    def cost(self, starts: int, last_lead: int) -> Cost:
+        return downscaling_cost(self.jobs, starts)
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
         models = LoadedModels(self.experiment.runtime)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,36 +10,25 @@ import pandas as pd
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import to_datetime64
-from baguan.tasks.jobs import OutputJob
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.observations.spreadsheets import as_text, csv_bytes, read_csv_bytes
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
 from baguan.tasks.statistics.stage import Climatologies
 from baguan.tasks.verify import bootstrap
 from baguan.tasks.verify.cases import Metrics, Subject
 from baguan.tasks.verify.common_sample import common_records
 from baguan.tasks.verify.cyclones import FIX_COLUMNS, FOUND, AnalysisTracksJob, BestTracks, fixes_in
-from baguan.tasks.verify.extremes import extreme_metrics
-from baguan.tasks.verify.metrics import error_metrics
-from baguan.tasks.verify.physics import physics_metrics
-from baguan.tasks.verify.probabilistic import ensemble_metrics
 from baguan.tasks.verify.records import RecordReader
 from baguan.tasks.verify.spectra import wavelengths_km
-from baguan.tasks.verify.stage import ScoreJob
-from baguan.tasks.verify.stations import station_metrics
+from baguan.tasks.verify.stage import EVALUATION_KEYS, ScoreJob
 from baguan.tasks.verify.temporal import temporal_correlation
+from baguan.tasks.verify.verification import FAMILIES, family
 
 SCORES, DIFFERENCES, SPECTRA, TRACKS = "scores.csv", "differences.csv", "spectra.csv", "tracks.csv"
 BEST_CASE = "analyses (best case)"
 _KEYS = ["model", "variable", "region", "lead_hours", "metric"]
 _DIFFERENCE_COLUMNS = ["model", "reference", *_KEYS[1:], "difference", "low", "high", "units", "blocks"]
-_FAMILIES: dict[str, Callable[[np.ndarray], Metrics]] = {
-    "errors": error_metrics,
-    "extremes": extreme_metrics,
-    "stations": station_metrics,
-    "physics": physics_metrics,
-    "ensemble": ensemble_metrics,
-}
 _CYCLONE_ERRORS = {"track_error": "km", "pressure_error": "Pa", "wind_error": "m s-1"}
 
 # For each model, sums (blocks, leads, places, statistics).
@@ -52,7 +41,7 @@ def read_scores(job: OutputJob, name: str = SCORES) -> pd.DataFrame:
 
 def _metrics(subject: Subject, sums: np.ndarray) -> Metrics:
     with np.errstate(invalid="ignore", divide="ignore"):
-        metrics = _FAMILIES[subject.family](sums)
+        metrics = family(subject.family).metrics(sums)
     return {"_".join(filter(None, [name, subject.label])): values for name, values in metrics.items()}
 
 
@@ -95,10 +84,8 @@ def _differences(subject: Subject, sums: Sums, ours: str) -> Iterator[pd.DataFra
 
 def _temporal_scores(subject: Subject, sums: Sums) -> Iterator[pd.DataFrame]:
     for model, (total,) in sums.items():
-        values, starts = (
-            temporal_correlation(total)[:, None],
-            total[..., 0].max(axis=1, keepdims=True).round().astype(int),
-        )
+        values = temporal_correlation(total)[:, None]
+        starts = total[..., 0].max(axis=1, keepdims=True).round().astype(int)
         yield _frame(
             subject._replace(places=("all",)), model, "temporal_correlation", None, value=values, starts=starts
         )
@@ -125,6 +112,8 @@ def _cyclone_scores(tracks: pd.DataFrame) -> Iterator[pd.DataFrame]:
 class ScorecardJob(OutputJob):
     """`ours` are the models whose difference from each other one gets an interval. The scores and differences of
     `others`, which are on another grid or of other quantities, are appended."""
+
+    setting_keys = EVALUATION_KEYS
 
     def __init__(
         self,
@@ -164,21 +153,19 @@ class ScorecardJob(OutputJob):
         readers = {job.subject: RecordReader(job.output) for job in self.scored}
         best = BestTracks(self.analysis.best.fixes(), grid) if self.analysis else None
         fixes = json.loads(self.analysis.output.read(FOUND)) if self.analysis else []
-        blocks, sums = (
-            bootstrap.Blocks(period, settings.block_days),
-            defaultdict[Subject, dict[str, np.ndarray]](dict),
-        )
+        blocks = bootstrap.Blocks(period, settings.block_days)
+        sums = defaultdict[Subject, dict[str, np.ndarray]](dict)
         for starts, subject, models in common_records(readers, period):
             for model, records in models.items():
                 if best and subject.family == "cyclones":
                     fixes += fixes_in(records, model, starts, subject.leads, best)
                     continue
-                count, own = (blocks.count, blocks.of(starts)) if subject.family in _FAMILIES else (1, 0 * starts)
+                count, own = (blocks.count, blocks.of(starts)) if subject.family in FAMILIES else (1, 0 * starts)
                 np.add.at(sums[subject].setdefault(model, np.zeros((count, *records.shape[1:]))), own, records)
         self._require_a_sample(readers, sums)
         order = {channel.name: index for index, channel in enumerate(self.experiment.channels)}
         subjects = sorted(sums, key=lambda one: (one.family, order.get(one.variable, 0), one))
-        scored = {subject: sums[subject] for subject in subjects if subject.family in _FAMILIES}
+        scored = {subject: sums[subject] for subject in subjects if subject.family in FAMILIES}
         scores = pd.concat(frame for pair in scored.items() for frame in _scores(*pair))
         tables = [scores, _skill_horizons(scores)]
         tables += [
@@ -214,7 +201,7 @@ class ScorecardJob(OutputJob):
 
     def _write(self, name: str, table: pd.DataFrame) -> None:
         table = table.assign(
-            data=self.experiment.data_label, boundary=BEST_CASE if self.verification.rim else "none"
+            data=self.experiment.data_label, boundary=BEST_CASE if self.verification.boundary_width else "none"
         )
         if self.others and name in (SCORES, DIFFERENCES):
             table = pd.concat([table, *(read_scores(other, name) for other in self.others)])
@@ -226,7 +213,7 @@ class ScorecardJob(OutputJob):
         self._write(TRACKS, tracks.assign(**times)[[*first, *tracks.columns.drop(first)]])
 
     def _write_spectra(self, sums: Mapping[Subject, Sums]) -> None:
-        rows, wavelengths = [], wavelengths_km(self.experiment.grid.inside(self.verification.rim))
+        rows, wavelengths = [], wavelengths_km(self.experiment.grid.inside(self.verification.boundary_width))
         for subject, models in sums.items():
             for model, (total,) in models.items():
                 for lead, own in zip(subject.leads, total, strict=True):

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from baguan.tasks.ingest.settings import AreaSetting, as_list
+from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.ingest.settings import AreaSetting
 from baguan.tasks.observations.settings import Paths, StationSettings
-from baguan.tasks.settings import Settings
 
 _OWN_MODELS = "forecaster|pretrain|finetune|persistence|climatology|bicubic|superres|analysis|scorecard|upscaled"
 _OWN_FAMILIES = "alone_|regional|interleaved|interpolated|subseasonal|percentiles_|study_"

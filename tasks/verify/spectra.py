@@ -31,15 +31,15 @@ def row_spectra(fields: np.ndarray, periodic: bool) -> np.ndarray:
     return power
 
 
-def spectra(grid: Grid, rim: int, names: Sequence[str], case: Case) -> Records:
-    """Of the forecast and of its analysis, over the rows without a missing point inside the rim."""
-    grid = grid.inside(rim)
+def spectra(grid: Grid, boundary_width: int, names: Sequence[str], case: Case) -> Records:
+    """Of the forecast and of its analysis, over the rows without a missing point inside the boundary."""
+    grid = grid.inside(boundary_width)
     leads = tuple(lead for lead in case.leads if lead in _LEADS)
     for name in names if case.lead in leads and grid.cols >= _FEWEST_COLUMNS else ():
         if name not in case:
             continue
         fields = np.stack([case.forecast(name), case.analysis(name)])[
-            ..., rim : rim + grid.rows, rim : rim + grid.cols
+            ..., boundary_width : boundary_width + grid.rows, boundary_width : boundary_width + grid.cols
         ]
         whole = ~np.isnan(fields[1]).any(axis=-1)
         weights = whole * grid.latitude_weights()

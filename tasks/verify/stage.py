@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from baguan.models.forcing import rim_mask
+from baguan.models.forcing import boundary_mask
 from baguan.models.pieces import pieces_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time
 from baguan.storage.series import Series, hold_within
-from baguan.tasks.forecast.ensemble import mean_of
-from baguan.tasks.interruption import stop_point, stoppable
-from baguan.tasks.jobs import OutputJob
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.interruption import stop_point, stoppable
+from baguan.tasks.core.jobs import Cost, OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.model.routes import mean_of
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.verify.cases import Case
 from baguan.tasks.verify.predictors import Predictor
@@ -26,10 +26,15 @@ from baguan.tasks.verify.verification import Verification
 
 _EXAMPLE, _EXAMPLE_LEAD = "example.safetensors", 24
 _BATCH_BYTES, _MOST_STARTS_AT_ONCE = 8e6, 32
+# Of one start, lead, channel and region, with a share for extremes and spectra.
+_RECORD_BYTES = 48
+EVALUATION_KEYS = ("variables", "periods.test", "evaluate", "baguan.members", "baguan.extra_steps")
 
 
 class ScoreJob(OutputJob):
     """Forecasts start at 00 and 12 UTC. A lead is scored for every start whose valid time is in the period."""
+
+    setting_keys = EVALUATION_KEYS
 
     def __init__(self, predictor: Predictor, statistics: Statistics, verification: Verification) -> None:
         super().__init__(statistics.experiment.root, Stage.EVALUATE, predictor.name)
@@ -51,6 +56,17 @@ class ScoreJob(OutputJob):
             "leads": [self.leads, self.recorded],
             **self.verification.inputs(self.leads, self.predictor.tracked),
         }
+
+    def cost(self) -> Cost:
+        experiment = self.experiment
+        verification = self.verification
+        starts = len(self.period.times(START_EVERY_HOURS))
+        cost = self.predictor.cost(starts, self.leads[-1])
+        cost.kept = (
+            _RECORD_BYTES * starts * len(self.recorded) * len(experiment.channels) * len(verification.regions.names)
+        )
+        cost.host_memory = experiment.held_bytes(verification.settings.period) + 6 * experiment.state_bytes
+        return cost
 
     def _starts(self, truth: Series) -> np.ndarray:
         starts = self.predictor.starts(truth.times[truth.times % START_EVERY_HOURS == 0], self.period)
@@ -92,7 +108,7 @@ class ScoreJob(OutputJob):
         statistics = replace(self.statistics, jobs=[job for job in self.statistics.jobs if job.channel in channels])
         hold_within([truth], budget)
         climatology, valid = self.verification.climatology(statistics), statistics.all_valid()
-        valid &= ~rim_mask(self.experiment.grid.shape, self.verification.rim).numpy()
+        valid &= ~boundary_mask(self.experiment.grid.shape, self.verification.boundary_width).numpy()
         predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
         measures = self.verification.measures(self.leads, self.predictor.tracked)
         verified = [lead for lead in self.leads if truth.has(starts + lead).any()]

@@ -1,12 +1,15 @@
 """Errors of temperature and wind speed at stations."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from baguan.tasks.observations.agreement import MADE_FROM
 from baguan.tasks.observations.sites import Sites
 from baguan.tasks.observations.stage import StationsJob
 from baguan.tasks.observations.station_csv import QUANTITIES
-from baguan.tasks.verify.cases import Case, Metrics, Records, Subject
+from baguan.tasks.verify.cases import Case, Measure, Metrics, Records, Subject
 
 
 class Stations:
@@ -32,6 +35,10 @@ class Stations:
             yield Subject("stations", quantity, units, case.leads, ("stations",)), np.stack(sums, axis=-1)[:, None]
 
 
-def station_metrics(sums: np.ndarray) -> Metrics:
+def metrics(sums: np.ndarray) -> Metrics:
     _, reports, error, square = np.moveaxis(sums, -1, 0)
     return {"rmse": (np.sqrt(square / reports), None), "bias": (error / reports, None)}
+
+
+def measure(verification: Any, leads: Sequence[int]) -> Measure | None:
+    return Stations(verification.stations) if verification.stations else None

@@ -3,24 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.experiment import Experiment
+from baguan.tasks.ingest.experiment import Experiment
 from baguan.tasks.observations.stage import BestTracksJob, StationsJob
 from baguan.tasks.statistics.stage import Climatologies, Statistics
 from baguan.tasks.verify.cases import Measure, StatesAt
 from baguan.tasks.verify.cyclones import BestTracks, Cyclones
-from baguan.tasks.verify.extremes import Extremes, PercentilesJob
-from baguan.tasks.verify.metrics import errors
-from baguan.tasks.verify.physics import physics
-from baguan.tasks.verify.probabilistic import ensemble
+from baguan.tasks.verify.extremes import PercentilesJob
 from baguan.tasks.verify.regions import Regions
 from baguan.tasks.verify.settings import EvaluateSettings, Extreme
 from baguan.tasks.verify.spectra import spectra
-from baguan.tasks.verify.stations import Stations
+
+# The modules of this package that score a model. Each has `measure`, which gives summable statistics of each start,
+# and `metrics`, which finishes their sums.
+_FIRST_FAMILIES = ["errors", "stations", "physics", "ensemble", "extremes"]
+FAMILIES = [*_FIRST_FAMILIES]
+
+
+def family(name: str) -> ModuleType:
+    return import_module(f"{__package__}.{name}")
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Verification:
     best_tracks: BestTracksJob | None
     shortest_lead: int = 6
     # No model is scored in so many rows and columns at the edge, where the forecaster is given the analysis.
-    rim: int = 0
+    boundary_width: int = 0
 
     @property
     def leads(self) -> list[int]:
@@ -77,8 +84,10 @@ class Verification:
         """What decides `measures`."""
         settings = self.settings.model_dump(mode="json")
         common: dict[str, Any] = {"regions": list(settings["regions"].items()), "pictured": self.pictured}
-        common["rim"] = self.rim
+        common["rim"] = self.boundary_width
         common["stations"] = self.stations and self.stations.output.digest()
+        if added := FAMILIES[len(_FIRST_FAMILIES) :]:
+            common["metrics"] = added
         if leads == [0]:
             return common | {"levels": settings["physics_levels"]}
         return common | {
@@ -89,12 +98,8 @@ class Verification:
 
     def measures(self, leads: Sequence[int], tracked: bool) -> list[Measure]:
         """Of forecasts, or at the one lead 0 of analyses that were brought to the fine grid."""
-        grid = self.experiment.grid
-        measures: list[Measure] = [partial(errors, self.regions), partial(spectra, grid, self.rim, self.pictured)]
-        if self.stations:
-            measures.append(Stations(self.stations))
-        if leads == [0]:
-            return [*measures, partial(physics, grid, self.settings.physics_levels)]
-        if self.best_tracks and tracked:
-            measures.append(Cyclones(BestTracks(self.best_tracks.fixes(), grid)))
-        return [*measures, partial(ensemble, self.regions), Extremes(self.extremes, self.percentiles, self.regions)]
+        measures: list[Measure | None] = [family(name).measure(self, leads) for name in FAMILIES]
+        measures.append(partial(spectra, self.experiment.grid, self.boundary_width, self.pictured))
+        if self.best_tracks and tracked and leads != [0]:
+            measures.append(Cyclones(BestTracks(self.best_tracks.fixes(), self.experiment.grid)))
+        return list(filter(None, measures))

@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import Project, baguan, command, wait_for
 
-from baguan.flows.cluster import slurm_cluster
+from baguan.flows.launch.cluster import slurm_cluster
 
 TWO = "variables=[t2m, sst]"
 
@@ -37,7 +37,9 @@ def test_a_killed_worker_of_a_local_cluster_loses_nothing(tmp_path, prefect_api)
         assert holder != run.pid
         psutil.Process(holder).kill()
         assert run.communicate(timeout=200)[0].count(b"Completed  superres") == 2 and run.returncode == 0
-    digests = [[job.output.digest() for job in project.pipeline(*changes).superres] for project in (alone, shared)]
+    digests = [
+        [job.output.digest() for job in project.pipeline(*changes).recipe.superres] for project in (alone, shared)
+    ]
     assert digests[0] == digests[1]
 
 
@@ -75,7 +77,7 @@ def test_every_stage_on_an_existing_scheduler_gives_the_same_scores(
     result = baguan("run", project.config, cluster, env=prefect_api)
     assert result.returncode == 0, result.stderr
     # The worker has two threads, and its trainings took turns all the same.
-    logs = [project.folder / "work/tensorboard" / job.place for job in project.pipeline().superres]
+    logs = [project.folder / "work/tensorboard" / job.place for job in project.pipeline().recipe.superres]
     times = sorted(
         [step.wall_time for step in EventAccumulator(str(log)).Reload().Scalars("loss/training")] for log in logs
     )

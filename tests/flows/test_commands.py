@@ -6,9 +6,9 @@ import pytest
 import xarray as xr
 from tiny import FINE, Project, Recorder, baguan, simulated_dataset
 
-from baguan.flows.forecast import make_forecast
 from baguan.storage.errors import BaguanError
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.forecast import make_forecast
 
 
 def api_post(prefect_api, path, body):

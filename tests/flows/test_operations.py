@@ -16,19 +16,19 @@ from standin_mars import Mars
 from standin_open import OpenData
 from tiny import FINE, MODELS, Project, Recorder, baguan, simulated_dataset, wait_for
 
-from baguan.flows import handover
-from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline
-from baguan.flows.plan import plan_of
-from baguan.flows.refresh import operations_of
-from baguan.flows.scaffold import write_config
-from baguan.flows.upkeep import Cleaning
+from baguan.flows.cli.scaffold import write_config
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time, now
 from baguan.storage.variables import parse_channels
-from baguan.tasks.stages import Stage
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph import handover
+from baguan.tasks.graph.pipeline import Pipeline
+from baguan.tasks.graph.plan import plan_of
+from baguan.tasks.graph.refresh import operations_of
+from baguan.tasks.graph.upkeep import Cleaning
 from baguan.tasks.verify.operational import read_operational_scores
 
 

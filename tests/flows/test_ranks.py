@@ -7,12 +7,11 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
-from tiny import FINE, Recorder, simulated_dataset
+from tiny import FINE, Recorder, simulated_dataset, trainings_of
 
-from baguan.flows.checks import check_pipeline
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.stages import Stage
 
 STAGES = (Stage.PRETRAIN, Stage.FINETUNE, Stage.ROLLOUT)
 
@@ -24,7 +23,7 @@ def weights(job):
 def retrained(project, stage, *changes, reporter=None):
     """The weights that were there, and those that the job now gives."""
     pipeline = project.pipeline(*changes)
-    job = pipeline.forecasters[stage]
+    job = trainings_of(pipeline)[stage]
     before = weights(job)
     job.output.folder.delete_all()
     pipeline.run_job(job, reporter or Recorder())
@@ -70,7 +69,7 @@ def test_killing_one_rank_loses_nothing_and_all_listen_on_loopback(finished):
         ours = [process for process in processes if "server_process" not in " ".join(process.cmdline())]
         addresses = {c.laddr.ip for process in ours for c in process.net_connections() if c.status == "LISTEN"}
         assert addresses == {"127.0.0.1"}
-        [process for process in ours if process.cmdline()[-1] == "baguan.flows.rank"][-1].kill()
+        [process for process in ours if process.cmdline()[-1] == "baguan.flows.launch.rank"][-1].kill()
 
     finished.run(*LONGER, until=Stage.ROLLOUT)
     reporter = Meddling(3, kill_one)
@@ -86,7 +85,7 @@ def test_sharded_ranks_checkpoint_when_stopped_and_one_process_resumes(finished)
         raise KeyboardInterrupt
 
     finished.run(*LONGER, until=Stage.ROLLOUT)
-    job = finished.pipeline(*LONGER).forecasters[Stage.ROLLOUT]
+    job = trainings_of(finished.pipeline(*LONGER))[Stage.ROLLOUT]
     expected, sharded = (
         weights(job),
         ["runtime.ranks=2", "runtime.parallel=fsdp", "runtime.checkpoint_seconds=9999"],
@@ -115,7 +114,7 @@ def test_two_nodes_stage_and_read_only_their_own_partitions(finished, tmp_path):
     ]
     torch.testing.assert_close(*retrained(finished, Stage.FINETUNE, *changes, *nodes), atol=1e-5, rtol=0)
     pipeline = finished.pipeline(*changes)
-    series = [pipeline.experiment.real(pipeline.periods.train), pipeline.synthesis.series()]
+    series = [pipeline.recipe.experiment.real(pipeline.periods.train), pipeline.recipe.synthesis.series()]
     moments = {
         fingerprint(one.digests(time)): str(np.datetime64(time, "h"))
         for one in series
@@ -137,4 +136,4 @@ def test_two_nodes_stage_and_read_only_their_own_partitions(finished, tmp_path):
 def test_ranks_that_cannot_work_are_refused_before_the_run(finished_once, changes, message, monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with pytest.raises(BaguanError, match=message):
-        check_pipeline(finished_once.pipeline(*changes), None, Recorder())
+        finished_once.pipeline(*changes).check(None, Recorder())

@@ -6,8 +6,8 @@ import xarray as xr
 from moto.server import ThreadedMotoServer
 from tiny import Recorder
 
-from baguan.flows.forecast import make_forecast
 from baguan.storage.errors import BaguanError
+from baguan.tasks.graph.forecast import make_forecast
 
 ROOT = "root=s3://weather/a run"
 

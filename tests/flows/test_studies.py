@@ -5,15 +5,15 @@ import torch
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import COARSE, FINE, Recorder, baguan
+from tiny import COARSE, FINE, Recorder, baguan, trainings_of
 
-from baguan.flows.study import StudyPlan
 from baguan.models.interleaved import interleaved_indices
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period
-from baguan.tasks.forecast.model_files import load_forecaster
+from baguan.tasks.graph.study import StudyPlan
+from baguan.tasks.model.files import load_forecaster
+from baguan.tasks.model.interpolation import interpolate
 from baguan.tasks.study.scaling import fit_scaling, hours_in, shrinking
-from baguan.tasks.superres.coarse import interpolate
 from baguan.tasks.training.objective import Draw
 from baguan.tasks.training.objectives import Replay
 from baguan.tasks.training.samples import Samples
@@ -54,7 +54,7 @@ def test_an_untrained_interleaved_model_is_the_coarse_one_on_each_of_its_grids(f
     finished.run(*changes, until="rollout")
     recipe = finished.pipeline(*changes).recipe
     fine, coarse = (
-        recipe.interleaved._model(),
+        recipe.downstream("interleaved")[0]._model(),
         load_forecaster(recipe.final.output, recipe.final.experiment.runtime),
     )
     fine.valid[:], coarse.valid[:] = True, True
@@ -75,7 +75,7 @@ def test_one_model_for_all_variables_has_their_steps_together(finished):
     worked, table, plan = studied(finished, "superres")
     assert worked[0] == "superres trunk" and set(table.steps) == {24} and set(table.lead_hours) == {0}
     joint = plan.parts[1].pipeline
-    bodies = [job.load().learned for job in joint.superres]
+    bodies = [job.load().learned for job in joint.recipe.superres]
     assert joint.trunk.optimisation.steps == 24 and all(torch.equal(body, bodies[0]) for body in bodies)
 
 
@@ -88,8 +88,8 @@ def test_replay_retrains_only_the_rollout(finished):
 def test_a_fifo_buffer_keeps_the_whole_batch_at_one_lead(finished_once):
     pipeline = finished_once.pipeline("forecaster.rollout.replacement=fifo")
     model, series = (
-        load_forecaster(pipeline.forecasters["finetune"].output, pipeline.config.runtime),
-        pipeline.experiment.real(pipeline.periods.train),
+        load_forecaster(trainings_of(pipeline)["finetune"].output, pipeline.config.runtime),
+        pipeline.recipe.experiment.real(pipeline.periods.train),
     )
     replay = Replay(model, Samples([series], 1), series, pipeline.config.forecaster.rollout, True)
     draws = (Draw([0, 1], [np.random.default_rng([slot, step]) for slot in (0, 1)], step) for step in range(7))
@@ -118,7 +118,7 @@ def test_robustness_of_a_barely_trained_forecaster_is_that_of_persistence(finish
     value = table.query("variable == 't2m'").set_index(["variant", "metric"]).value
     assert worked == [] and value["forecaster", "output_change at noise 0.1"] == pytest.approx(1, abs=0.05)
     assert 0.5 < value["superres", "output_change at noise 0.1"] < 1 and "tp6h" not in set(table.variable)
-    deviation = finished.pipeline().statistics.normalisation[1].ravel()[1]
+    deviation = finished.pipeline().recipe.statistics.normalisation[1].ravel()[1]
     growth = (value["superres", "rmse at noise 0.25"] - value["superres", "rmse at noise 0"]) / (0.25 * deviation)
     assert value["superres", "error_growth at noise 0.25"] == pytest.approx(growth, rel=1e-4)
 

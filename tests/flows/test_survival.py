@@ -9,10 +9,10 @@ import time
 
 import psutil
 import pytest
-from tiny import Project, baguan, command, wait_for
+from tiny import Project, baguan, command, trainings_of, wait_for
 
 from baguan.storage.errors import DamagedData
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.stages import Stage
 
 ENDLESS = "forecaster.rollout.steps=99999"
 
@@ -26,7 +26,7 @@ def same_results(one, other, *changes):
 
 def test_sigterm_checkpoints_and_leaves_no_process(finished):
     arguments = command("run", finished.config, f"--set={ENDLESS}", "--set=runtime.checkpoint_seconds=9999")
-    job = finished.pipeline(ENDLESS).forecasters[Stage.ROLLOUT]
+    job = trainings_of(finished.pipeline(ENDLESS))[Stage.ROLLOUT]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
         wait_for(lambda: any(finished.folder.glob(f"work/leases/{job.place}/*.json")))
         time.sleep(3)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from baguan.flows.loading import load_config
 from baguan.models.swin2sr import departures_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
-from baguan.tasks.superres.coarse import aligned_axes, fill_missing, interpolate
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.model.interpolation import aligned_axes, fill_missing, interpolate
 from baguan.tasks.superres.stage import build_downscaler
 
 PAPER = load_config("paper").superres

@@ -4,15 +4,15 @@ import math
 import pytest
 import torch
 
-from baguan.flows.loading import load_config
 from baguan.models.calendar import CalendarEmbedding
 from baguan.models.embedding import HierarchicalEmbedding
 from baguan.models.losses import state_mae, weighted_mae
 from baguan.models.speed import Speed, accelerate
 from baguan.models.swin import SwinBlock
 from baguan.storage.grid import Grid
-from baguan.tasks.forecast.model_files import build_forecaster
-from baguan.tasks.training.settings import Architecture
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.model.files import build_forecaster
+from baguan.tasks.model.settings import Architecture
 
 PAPER = load_config("paper")
 NARROW = {

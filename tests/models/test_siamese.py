@@ -3,13 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baguan.flows.loading import load_config
 from baguan.storage.grid import Grid
 from baguan.storage.variables import parse_channels
-from baguan.tasks.forecast.ensemble import Ensemble, Pruning, routes_to
-from baguan.tasks.forecast.model_files import build_forecaster
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.model.files import build_forecaster
+from baguan.tasks.model.routes import Ensemble, Pruning, routes_to
+from baguan.tasks.model.settings import Architecture
 from baguan.tasks.training.baguan_objectives import pressure_weights
-from baguan.tasks.training.settings import Architecture
 
 SMALL = load_config(
     "demo", ["recipe=baguan", "forecaster.network={patch: 4, width: 16, token_width: 8}", "baguan.decoder.width=8"]

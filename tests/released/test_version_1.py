@@ -10,10 +10,10 @@ import tiny
 import torch
 import xarray as xr
 
-from baguan.flows.forecast import Options, make_forecast
-from baguan.flows.upkeep import find_damage
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.forecast import Options, make_forecast
+from baguan.tasks.graph.upkeep import find_damage
 
 START = "2024-01-16T00"
 

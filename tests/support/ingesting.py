@@ -6,10 +6,10 @@ import numpy as np
 from standin import atmosphere
 from tiny import run_jobs
 
-from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline
 from baguan.storage.variables import CATALOGUE
-from baguan.tasks.stages import Stage
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.pipeline import Pipeline
 
 VARIABLES = [name for name, variable in CATALOGUE.items() if not variable.static]
 STATICS = [name for name, variable in CATALOGUE.items() if variable.static]

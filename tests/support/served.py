@@ -9,9 +9,9 @@ import sys
 
 import httpx
 import psutil
-from tiny import command, wait_for
+from tiny import command, trainings_of, wait_for
 
-from baguan.tasks.stages import Stage
+from baguan.tasks.core.stages import Stage
 
 ENDLESS = ["forecaster.rollout.steps=99999", "runtime.checkpoint_seconds=9999"]
 
@@ -79,7 +79,7 @@ class Served:
 
     @property
     def checkpoint(self):
-        return self.project.pipeline(*ENDLESS).forecasters[Stage.ROLLOUT].checkpoints.step() or 0
+        return trainings_of(self.project.pipeline(*ENDLESS))[Stage.ROLLOUT].checkpoints.step() or 0
 
     @property
     def run_processes(self):

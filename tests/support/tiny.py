@@ -14,14 +14,13 @@ import xarray as xr
 import yaml
 from standin import atmosphere
 
-from baguan.flows.checks import check_pipeline
-from baguan.flows.loading import load_config
-from baguan.flows.pipeline import Pipeline
+from baguan.flows.launch.pipeline import ManagedPipeline
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, to_datetime64
 from baguan.storage.variables import parse_channels
-from baguan.tasks.reporter import Reporter
-from baguan.tasks.stages import stages_until
+from baguan.tasks.config.loading import load_config
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import stages_until
 
 FINE, COARSE = Grid(60, -20, 4, 4, 11, 16), Grid(60, -20, 10, 10, 5, 7)
 VARIABLES = ["t2m", "sst", "z_500", "tp6h"]
@@ -91,10 +90,14 @@ def simulated_statics(grid):
 def run_jobs(pipeline, until=None, reporter=None):
     """Without Prefect. Returns the names of the jobs that did work."""
     reporter = reporter or Reporter()
-    check_pipeline(pipeline, until, reporter)
+    pipeline.check(until, reporter)
     with pipeline.in_use():
         jobs = (job for stage in stages_until(until) for job in pipeline.jobs(stage))
         return [job.name for job in jobs if pipeline.run_job(job, reporter)]
+
+
+def trainings_of(pipeline):
+    return {job.name: job for job in pipeline.recipe.trainings}
 
 
 def wait_for(condition, seconds=120):
@@ -144,7 +147,7 @@ class Project:
         return self.folder / "tiny.yaml"
 
     def pipeline(self, *changes):
-        return Pipeline(load_config(str(self.config), changes))
+        return ManagedPipeline(load_config(str(self.config), changes))
 
     def run(self, *changes, until=None, reporter=None):
         return run_jobs(self.pipeline(*changes), until, reporter)

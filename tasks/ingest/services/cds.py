@@ -54,12 +54,12 @@ class CdsSource(DownloadingSource):
         return time < now() - _FINAL_AFTER_HOURS
 
     def bytes_for_a_time(self, channel: Channel) -> float:
-        hours = min(max(1, channel.variable.accumulation_hours), self.run.step_hours)
+        hours = min(max(1, channel.variable.accumulation_hours), self.context.step_hours)
         return hours * super().bytes_for_a_time(channel)
 
     @cached_property
     def _credentials(self) -> tuple[str, str, bool]:
-        secret = self.run.secret(self.settings.secret) if self.settings.secret else {}
+        secret = self.context.secret(self.settings.secret) if self.settings.secret else {}
         try:
             url, key, verify = get_url_key_verify(secret.get("url"), secret.get("key"), None)
         except Exception:  # cdsapi raises nothing narrower.

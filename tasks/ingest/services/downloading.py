@@ -11,6 +11,7 @@ from typing import ClassVar, TypeVar
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.storage.variables import Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import scan_path
 from baguan.tasks.ingest.services.offers import OfferingSource
@@ -18,7 +19,6 @@ from baguan.tasks.ingest.services.orders import Order, OrderBook, Query, Request
 from baguan.tasks.ingest.services.transfer import LONGEST_PAUSE, Gone, retrying
 from baguan.tasks.ingest.settings import DownloadSettings
 from baguan.tasks.ingest.source import Deliveries, Wanted
-from baguan.tasks.reporter import Reporter
 
 Result = TypeVar("Result")
 _ATTEMPTS = 3
@@ -75,11 +75,11 @@ class DownloadingSource(OfferingSource):
 
     @property
     def raw_folder(self) -> Path:
-        return self.run.scratch / self._label
+        return self.context.scratch / self._label
 
     @property
     def book(self) -> OrderBook:
-        return OrderBook(self.run.root / "orders" / self._label)
+        return OrderBook(self.context.root / "orders" / self._label)
 
     def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         self.raw_folder.mkdir(parents=True, exist_ok=True)
@@ -136,11 +136,11 @@ class _Queue:
             self._await(order)
             paths = [path for path in map(self._path, order.requests) if path.exists()]
             inventory = Inventory(
-                [f for path in paths for f in scan_path(path, source.run.recogniser)], source.grid()
+                [f for path in paths for f in scan_path(path, source.context.recogniser)], source.grid()
             )
             short = [c.name for c, times in part.items() if not all(inventory.derive(c, t) for t in times.tolist())]
             # A refresh expects to come too early for some fields, and the next one asks again.
-            last_attempt = attempt == _ATTEMPTS or source.run.refreshing
+            last_attempt = attempt == _ATTEMPTS or source.context.refreshing
             if not short or last_attempt or self._unpublished.intersection(order.requests):
                 break
             self.reporter.warn(f"{source.title} delivered too few fields of {', '.join(short[:5])}; asking again.")

@@ -16,13 +16,13 @@ from ecmwfapi import api
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import now, parse_time, split_by_calendar, to_datetime
 from baguan.storage.variables import Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.services.downloading import DownloadingSource, JobFailed, QueueFull, TooLarge
 from baguan.tasks.ingest.services.offers import end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Query, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Transient, download, retrying
 from baguan.tasks.ingest.settings import AccountSettings
 from baguan.tasks.ingest.source import Wanted
-from baguan.tasks.reporter import Reporter
 
 IFS_LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, 100, 150, 200, 250, *range(300, 901, 100), 850, 925, 950, 1000}
 # From which day the IFS's own grid was at least this fine, in degrees.
@@ -60,7 +60,7 @@ class MarsSource(DownloadingSource):
     def _credentials(self) -> tuple[str, str, str]:
         """Key, address and e-mail. The client's own fall-back, to ask anonymously, is never taken."""
         if self.settings.secret:
-            secret = self.run.secret(self.settings.secret)
+            secret = self.context.secret(self.settings.secret)
             if not {"key", "email"} <= secret.keys():
                 raise BaguanError(f"The Secret '{self.settings.secret}' must be JSON with `key` and `email`.")
             return secret["key"], secret.get("url", "https://api.ecmwf.int/v1").rstrip("/"), secret["email"]

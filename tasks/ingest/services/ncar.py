@@ -33,7 +33,7 @@ class NcarSource(DownloadingSource):
 
     def bytes_for_a_time(self, channel: Channel) -> float:
         """Files are global, and hold every level."""
-        wanted_levels = sum(other.variable == channel.variable for other in self.run.wanted)
+        wanted_levels = sum(other.variable == channel.variable for other in self.context.wanted)
         return 2 * 2560 * 5120 * (len(IFS_LEVELS) / wanted_levels if channel.level else 1)
 
     def orders(self, lacking: Wanted) -> Iterator[Order]:

@@ -10,9 +10,9 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import describe_times, format_time
 from baguan.storage.variables import Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.geometry import archive_grid
 from baguan.tasks.ingest.source import Source, Wanted
-from baguan.tasks.reporter import Reporter
 
 # ECMWF's short names, where they are not ours.
 SHORT_NAMES = {"t2m": "2t", "d2m": "2d", "u10": "10u", "v10": "10v", "u100": "100u", "v100": "100v"}
@@ -58,7 +58,7 @@ class OfferingSource(Source):
         try:
             return archive_grid(Grid.whole_globe(self.native_step), self.settings.area, self.settings.resolution)
         except BaguanError as error:
-            raise BaguanError(f"The {self.run.role} source, {self.title}: {error}") from None
+            raise BaguanError(f"The {self.context.role} source, {self.title}: {error}") from None
 
     def grid(self) -> Grid:
         return self._grid
@@ -67,7 +67,7 @@ class OfferingSource(Source):
         if not lacking:
             return
         problems = []
-        if self.run.step_hours < self.step_hours:
+        if self.context.step_hours < self.step_hours:
             problems.append(f"has analyses only every {self.step_hours} hours: set `step_hours: {self.step_hours}`")
         offers = {channel: self.dates(channel) for channel in lacking}
         if absent := [channel.name for channel, dates in offers.items() if dates is None]:
@@ -77,18 +77,18 @@ class OfferingSource(Source):
             times = lacking[channel]
             if dates and not channel.variable.static and len(out := times[(times < dates[0]) | (times > dates[1])]):
                 span = f"from {format_time(dates[0])} to {format_time(dates[1])}"
-                text = f"only {span}: drop {describe_times(out, self.run.step_hours)} from `periods`"
+                text = f"only {span}: drop {describe_times(out, self.context.step_hours)} from `periods`"
                 beyond.setdefault(text, []).append(channel.name)
         for text, names in beyond.items():
             problems.append(f"has {', '.join(names[:6])}{' and others' if len(names) > 6 else ''} {text}")
         if problems:
-            lines = "\n".join(f"The {self.run.role} source, {self.title}, {text}." for text in problems)
+            lines = "\n".join(f"The {self.context.role} source, {self.title}, {text}." for text in problems)
             raise BaguanError(lines + (self.holdings() if absent else ""))
         self.check_access(reporter)
 
     def static_time(self, channel: Channel) -> int:
         """Statics are those of the last wanted time, which is nearest to how the model will be used."""
-        latest = max(int(times[-1]) for times in self.run.wanted.values())
+        latest = max(int(times[-1]) for times in self.context.wanted.values())
         first, last = self.dates(channel) or (latest, latest)
         return max(min(latest, last) // 12 * 12, math.ceil(first / 12) * 12)
 

@@ -14,13 +14,13 @@ from ecmwf.opendata import Client
 
 from baguan.storage.periods import now, parse_time, to_datetime
 from baguan.storage.variables import PAPER_LEVELS, Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.services.downloading import DownloadingSource
 from baguan.tasks.ingest.services.offers import SHORT_NAMES
 from baguan.tasks.ingest.services.orders import Order, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Gone, Transient
 from baguan.tasks.ingest.settings import OpenDataSettings
-from baguan.tasks.ingest.source import Surroundings, Wanted
-from baguan.tasks.reporter import Reporter
+from baguan.tasks.ingest.source import SourceContext, Wanted
 
 _SAME_NAME = ("u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm")
 # Older files have geopotential only as the height `gh`, so that is used throughout.
@@ -114,8 +114,8 @@ class OpenDataSource(DownloadingSource):
 class OpenDataForecast(OpenDataSource):
     """The steps of the one forecast from `start`."""
 
-    def __init__(self, settings: OpenDataSettings, surroundings: Surroundings, start: int) -> None:
-        super().__init__(settings, surroundings)
+    def __init__(self, settings: OpenDataSettings, context: SourceContext, start: int) -> None:
+        super().__init__(settings, context)
         self.start = start
 
     def identity(self) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import TypeVar
 import requests
 
 from baguan.storage.errors import BaguanError
-from baguan.tasks.ingest.settings import Patience
-from baguan.tasks.reporter import Reporter
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.ingest.settings import RetrySettings
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ def as_transient(error: requests.RequestException) -> Transient | None:
     return Transient(f"HTTP {response.status_code}", min(int(wait), 3600) if wait.isdecimal() else 0)
 
 
-def retrying(action: Callable[[], Result], service: str, settings: Patience, reporter: Reporter) -> Result:
+def retrying(action: Callable[[], Result], service: str, settings: RetrySettings, reporter: Reporter) -> Result:
     failures = 0
     while True:
         try:

@@ -15,6 +15,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period
 from baguan.storage.variables import Channel
+from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest import cf_axes
 from baguan.tasks.ingest.cf import scan_dataset
 from baguan.tasks.ingest.cf_meaning import recognise
@@ -26,9 +27,8 @@ from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.services.offers import OfferingSource
 from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.services.transfer import Transient, retrying
-from baguan.tasks.ingest.settings import Patience, ZarrSettings
+from baguan.tasks.ingest.settings import RetrySettings, ZarrSettings
 from baguan.tasks.ingest.source import Deliveries, Wanted
-from baguan.tasks.reporter import Reporter
 
 _BATCH_BYTES = 500e6
 _PUBLIC_GOOGLE_STORAGE = "https://storage.googleapis.com/"
@@ -48,14 +48,14 @@ def network_failures(url: str) -> Iterator[None]:
         raise Transient(type(error).__name__) from None
 
 
-def open_store(url: str, anonymous: bool, patience: Patience) -> xr.Dataset:
+def open_store(url: str, anonymous: bool, retries: RetrySettings) -> xr.Dataset:
     address, options = url, dict[str, Any]()
     if url.startswith("gs://") and anonymous:
         address = url.replace("gs://", _PUBLIC_GOOGLE_STORAGE)
     if address.startswith("s3://"):
         options = {"storage_options": {"anon": anonymous}}
     elif address.startswith("http"):
-        timeout = aiohttp.ClientTimeout(sock_connect=patience.timeout_seconds, sock_read=patience.timeout_seconds)
+        timeout = aiohttp.ClientTimeout(sock_connect=retries.timeout_seconds, sock_read=retries.timeout_seconds)
         options = {"storage_options": {"client_kwargs": {"timeout": timeout, "trust_env": True}}}
 
     def attempt() -> xr.Dataset:
@@ -63,7 +63,7 @@ def open_store(url: str, anonymous: bool, patience: Patience) -> xr.Dataset:
             return open_dataset(address, "zarr", **options)
 
     # Someone is waiting for this first contact, so it gives up early.
-    brief = patience.model_copy(update={"retries": min(patience.retries, 2)})
+    brief = retries.model_copy(update={"retries": min(retries.retries, 2)})
     return retrying(attempt, f"The zarr store {url}", brief, Reporter())
 
 
@@ -81,7 +81,7 @@ class ZarrSource(OfferingSource):
 
     @cached_property
     def _matches(self) -> dict[str, Match]:
-        return recognise(self._dataset, self.run.recogniser)
+        return recognise(self._dataset, self.context.recogniser)
 
     def holdings(self) -> str:
         doubts = "".join(f" It {match.doubt}." for match in self._matches.values() if match.doubt)
@@ -102,7 +102,7 @@ class ZarrSource(OfferingSource):
     def _grid(self) -> Grid:
         if remembered := self.remembered_grid(self.identity()["name"]):
             return remembered
-        names = [name for channel in self.run.wanted for name in self._names[channel.variable.parameter]]
+        names = [name for channel in self.context.wanted for name in self._names[channel.variable.parameter]]
         try:
             own = cf_axes.horizontal(self._dataset[names[0]] if names else self._dataset)[1].own_grid  # type: ignore[arg-type]
             grid = archive_grid(own, self.settings.area, self.settings.resolution)
@@ -221,7 +221,7 @@ class ZarrSource(OfferingSource):
             return subset.compute()
 
     def _scanned(self, loaded: xr.Dataset) -> RawFile:
-        scan = scan_dataset(loaded, self.run.recogniser, whole=self._matches)
+        scan = scan_dataset(loaded, self.context.recogniser, whole=self._matches)
         if (final := self._stated_end("valid_time_stop")) is not None:
             scan.fields = [field._replace(provisional=(field.time or 0) > final) for field in scan.fields]
         return RawFile(Path(self.settings.url.rstrip("/").rpartition("/")[2]), "zarr", None, "", scan, loaded)

@@ -1,0 +1,5 @@
+"""The `baguan` command."""
+
+from baguan.flows.cli.commands import main
+
+__all__ = ["main"]

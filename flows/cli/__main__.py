@@ -1,0 +1,3 @@
+from baguan.flows.cli import main
+
+main()

@@ -1,0 +1,304 @@
+"""The `baguan` command. Heavy libraries are imported by the command that needs them, so help is quick."""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from baguan.tasks.core.failures import message_for
+from baguan.tasks.core.stages import Stage, stages_until
+
+if TYPE_CHECKING:
+    from baguan.flows.run import PipelineRun
+    from baguan.tasks.graph.pipeline import Pipeline
+
+app = typer.Typer(
+    help="High-resolution weather forecasting: from raw analyses to a trained model and its scores.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset's name.")]
+Changes = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as superres.steps=100. Repeatable."),
+]
+
+
+def _pipeline(config: str, changes: list[str] | None, read_only: bool = False) -> "Pipeline":
+    from baguan.flows.launch.pipeline import ManagedPipeline
+    from baguan.tasks.config.loading import load_config
+
+    return ManagedPipeline(load_config(config, changes or ()), read_only=read_only)
+
+
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """For commands that run a flow. SIGTERM unwinds as Ctrl-C does, so that the embedded server is stopped."""
+    # The terminal has its own account of the run; Prefect's log still reaches its server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        print("Stopped. The same command continues from here.", file=sys.stderr)
+        raise
+
+
+@app.command()
+def run(
+    config: ConfigName,
+    until: Annotated[Stage | None, typer.Option(case_sensitive=False, help="Stop after this stage.")] = None,
+    changes: Changes = None,
+) -> None:
+    """Run the pipeline. What is done is kept, and what was interrupted continues."""
+    with _stoppable():
+        from baguan.tasks.config.loading import load_config
+
+        loaded, stages = load_config(config, changes or ()), stages_until(until)
+
+        from baguan.flows.server.connection import prefect_server
+
+        @cache
+        def checked() -> "PipelineRun":
+            from baguan.flows.cli.terminal import Terminal
+            from baguan.flows.launch.pipeline import ManagedPipeline
+            from baguan.flows.run import PipelineRun
+            from baguan.tasks.graph.plan import preflight
+
+            flow = PipelineRun(ManagedPipeline(loaded), Terminal())
+            with flow.terminal.working_on("checking"):
+                preflight(flow.pipeline, stages, flow.terminal)
+            return flow
+
+        with prefect_server(meanwhile=checked):
+            flow = checked()
+            flow.as_flow("pipeline", lambda: flow.stages(stages))
+    if Stage.EVALUATE in stages:
+        from baguan.tasks.verify.scorecard import read_scores
+
+        flow.terminal.show_scores(read_scores(flow.pipeline.scorecard))
+    flow.terminal.show_outputs(flow.pipeline.outputs(until))
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    changes: Changes = None,
+) -> None:
+    """Show what is done, what would run and why, and what it will cost. Writes nothing."""
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.tasks.graph.plan import plan_of
+
+    planned = plan_of(_pipeline(config, changes, read_only=True))
+    if as_json:
+        print(json.dumps(planned, indent=2))
+    else:
+        Terminal().show_plan(planned)
+
+
+@app.command()
+def forecast(
+    out: Annotated[Path, typer.Option(help="A .nc, .grib2 or .zarr, or with --sites a .csv.")],
+    config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Not needed with --model FILE.")] = None,
+    init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`.")] = "latest",
+    lead: Annotated[str, typer.Option(help="How far ahead, such as 72h or 3d.")] = "72h",
+    model: Annotated[str | None, typer.Option(help="An exported file, or the config's `promoted` model.")] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", help="Files to start from, or a source like opendata.")
+    ] = None,
+    boundary: Annotated[
+        str | None, typer.Option(help="For the boundary: opendata, forecast files, or an exported model.")
+    ] = None,
+    variables: Annotated[str, typer.Option(help="Only these, such as t2m,ws100,wd100.")] = "",
+    area: Annotated[str | None, typer.Option(help="Only this area, as north/west/south/east.")] = None,
+    sites: Annotated[str | None, typer.Option(help="A CSV of sites: name, latitude, longitude.")] = None,
+    hourly: Annotated[bool, typer.Option("--hourly", help="Interpolate the sites' series to every hour.")] = False,
+    members: Annotated[
+        bool, typer.Option("--members", help="Write an ensemble's members, not their mean.")
+    ] = False,
+    downstream: Annotated[
+        str | None, typer.Option(help="Use one of `baguan.downstream`, such as regional.")
+    ] = None,
+    changes: Changes = None,
+) -> None:
+    """Forecast from one analysis, with a config's finished model or an exported one."""
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.tasks.graph.forecast import Options, make_forecast
+
+    if changes and not config:
+        sys.exit("Error: `--set` changes a CONFIG, and none is given.")
+    product = {"variables": variables.replace(",", " ").split(), "area": area, "sites": sites, "hourly": hourly}
+    options, terminal = Options(model, source, boundary, downstream, members, product), Terminal()
+    with terminal.working_on("forecast"):
+        make_forecast(_pipeline(config, changes) if config else None, init, lead, out, terminal, options)
+    print(out.resolve())
+
+
+@app.command()
+def study(
+    config: ConfigName,
+    name: Annotated[
+        str, typer.Argument(help="transfer, scaling, robustness, superres, replay, pretraining, or your own.")
+    ],
+    changes: Changes = None,
+) -> None:
+    """Compare variants of a config over several seeds. The table's path is printed last."""
+    with _stoppable():
+        from baguan.flows.cli.terminal import Terminal
+        from baguan.flows.launch.pipeline import ManagedPipeline
+        from baguan.flows.run import PipelineRun
+        from baguan.flows.server.connection import prefect_server
+        from baguan.tasks.graph.study import StudyPlan
+        from baguan.tasks.report.tables import SECTION, read_section
+        from baguan.tasks.study.stage import PAGE, TABLE
+
+        planned = StudyPlan(config, changes or (), name, ManagedPipeline)
+        flow = PipelineRun(planned.pipeline, Terminal())
+        with prefect_server():
+            planned.check(flow.terminal)
+            flow.as_flow("study", lambda: flow.study(planned))
+    output = planned.job.output
+    flow.terminal.show_study(read_section(output.read(SECTION)), planned.job.labels["data"] == "simulated")
+    print("", output.folder.locate(PAGE), output.folder.locate(TABLE), sep="\n")
+
+
+@app.command()
+def export(
+    config: ConfigName,
+    out: Annotated[Path, typer.Option(help="The file to write, such as model.zip.")],
+    changes: Changes = None,
+) -> None:
+    """Write one file with the model, its settings, its scores and the data's credits."""
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.tasks.graph import handover
+
+    pipeline = _pipeline(config, changes, read_only=True)
+    print(f"Exported the model {handover.export(pipeline, out, Terminal())}.\n{out.resolve()}")
+
+
+@app.command()
+def promote(
+    config: ConfigName,
+    rollback: Annotated[bool, typer.Option("--rollback", help="Go back to the model promoted before.")] = False,
+    changes: Changes = None,
+) -> None:
+    """Pin the config's finished model as the one that scheduled forecasts use."""
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.tasks.graph import handover
+
+    pipeline = _pipeline(config, changes)
+    pinned = handover.roll_back(pipeline) if rollback else handover.promote(pipeline, Terminal())
+    print(f"Scheduled forecasts now use the model {pinned}.")
+
+
+@app.command()
+def init(
+    area: Annotated[str, typer.Option(help="North/west/south/east in degrees, such as 56/2/46/18.")],
+    out: Annotated[Path, typer.Option(help="The config to write.")] = Path("baguan.yaml"),
+) -> None:
+    """Write a commented config for an area, from the sources that you have keys for."""
+    from baguan.flows.cli.scaffold import write_config
+
+    write_config(area, out)
+    print(f"Wrote {out}. `baguan plan` shows what it will download and cost.")
+
+
+@app.command()
+def inspect(path: Annotated[str, typer.Argument(help="A file, folder, glob, archive, root or model.")]) -> None:
+    """Describe raw files, an archive or a model: variables, grid, dates, gaps, ranges and origin."""
+    from baguan.flows.cli.inspection import describe
+
+    for line in describe(path):
+        print(line)
+
+
+@app.command()
+def refresh(config: ConfigName, changes: Changes = None) -> None:
+    """Bring the archives up to date, and make and score the promoted model's forecasts. Retrains nothing."""
+    with _stoppable():
+        from baguan.flows.cli.terminal import Terminal
+        from baguan.flows.run import PipelineRun
+        from baguan.flows.server.connection import prefect_server
+
+        flow = PipelineRun(_pipeline(config, changes), Terminal())
+        with prefect_server():
+            flow.as_flow("refresh", flow.refresh)
+
+
+@app.command()
+def serve(
+    config: ConfigName,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the UI and the API.")] = 4200,
+    host: Annotated[
+        str, typer.Option(help="Beyond loopback, it needs PREFECT_SERVER_API_AUTH_STRING.")
+    ] = "127.0.0.1",
+    changes: Changes = None,
+) -> None:
+    """Start a Prefect server (or join PREFECT_API_URL), a worker, the deployments and the refresh schedule."""
+    with _stoppable():
+        from baguan.flows.server.serve import serve
+        from baguan.tasks.config.loading import load_config
+
+        serve(load_config(config, changes or ()), changes or (), host, port)
+
+
+@app.command()
+def check(config: ConfigName, changes: Changes = None) -> None:
+    """Verify the checksums of all that is stored, and mark what is damaged for rebuilding."""
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.tasks.graph.upkeep import find_damage
+
+    terminal = Terminal()
+    with terminal.working_on("check"):
+        damage = find_damage(_pipeline(config, changes), terminal)
+    print(*damage or ["Everything stored is intact."], sep="\n")
+    if damage:
+        sys.exit(
+            f"Error: damaged pieces: {len(damage)}. `baguan run` rebuilds them; `baguan refresh`, later dates."
+        )
+
+
+@app.command()
+def clean(
+    config: ConfigName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
+    changes: Changes = None,
+) -> None:
+    """Show the outputs that no config uses any more, and remove them if you agree. Archives always stay."""
+    from rich.filesize import decimal
+
+    from baguan.tasks.graph.upkeep import Cleaning
+
+    cleaning = Cleaning(_pipeline(config, changes))
+    for uses in cleaning.others:
+        print(f"Keeping all that {uses.owner()} has used.")
+    for place, size in cleaning.removable.items():
+        print(f"{decimal(size):>10}  {cleaning.root.locate(place)}")
+    total = f"{len(cleaning.removable)} outputs ({decimal(sum(cleaning.removable.values()))})"
+    if cleaning.removable and not (yes or typer.confirm(f"Remove these {total}?")):
+        return
+    cleaning.remove()
+    print(f"Removed {total}." if cleaning.removable else "Nothing to remove.")
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if (message := message_for(error)) is None:
+            raise
+        sys.exit(f"Error: {message}")
+    finally:
+        gc.freeze()  # Or the interpreter spends seconds collecting torch and Prefect on its way out.

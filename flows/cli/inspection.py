@@ -1,0 +1,166 @@
+"""`baguan inspect`: what raw files, an archive or a model hold. It needs no config, and writes nothing."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from baguan.storage.archive import STATIC_TIME, Archive
+from baguan.storage.errors import BaguanError
+from baguan.storage.folder import Folder
+from baguan.storage.outputs import MANIFEST, Output
+from baguan.storage.periods import describe_times, format_time
+from baguan.storage.variables import CATALOGUE
+from baguan.tasks.core.jobs import listed
+from baguan.tasks.ingest.fields import Field, Recogniser, describe_held
+from baguan.tasks.ingest.geometry import UnusableGrid
+from baguan.tasks.ingest.raw import RawFile, scan_path
+from baguan.tasks.ingest.services.orders import grouped
+from baguan.tasks.ingest.user_files import matching
+from baguan.tasks.ingest.zarr_chunks import as_filled
+from baguan.tasks.model.exported import is_exported, open_exported, read_entry
+from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description
+from baguan.tasks.report.numbers import rounded
+from baguan.tasks.training.samples import spread
+
+_SAMPLED_FIELDS = 12
+
+
+def describe(location: str) -> Iterator[str]:
+    """Lines of text."""
+    url = location.rstrip("/") if "://" in location else str(Path(location).expanduser().resolve())
+    folder = Folder(url.removesuffix("/data.zarr").removesuffix(f"/{WEIGHTS}").removesuffix(f"/{DESCRIPTION}"))
+    folder.require_reachable()
+    if not folder.fs.isdir(folder.url):
+        yield from _exported(url) if is_exported(url) else _raw(url)
+    elif archive := Archive.open(folder):
+        yield from _archive(archive)
+    elif folder.exists(MANIFEST) and folder.exists(WEIGHTS):
+        yield from _model(Description.of(Output(folder, "The model's training")))
+    elif archives := [
+        one for name in (folder / "archives").names() if (one := Archive.open(folder / "archives" / name))
+    ]:
+        for archive in archives:
+            yield from [*_archive(archive), ""]
+    else:
+        yield from _raw(url)
+
+
+def _dates(times: Iterable[int]) -> str:
+    ordered = np.unique(list(times))
+    if len(ordered) == 1:
+        return format_time(ordered[0])
+    step = int(np.gcd.reduce(np.diff(ordered)))
+    gaps = np.setdiff1d(np.arange(ordered[0], ordered[-1], step), ordered)
+    holes = f"{len(gaps)} missing: {describe_times(gaps, step, most=3)}" if len(gaps) else "no gaps"
+    return f"{format_time(ordered[0])}/{format_time(ordered[-1])}, {len(ordered)} times every {step} h, {holes}"
+
+
+def _range(fields: Sequence[np.ndarray], units: str, total: int) -> str:
+    values = np.concatenate([np.ravel(field) for field in fields]).astype(float)
+    if (missing := np.isnan(values).mean()) == 1:
+        return "only missing values"
+    sampled = f" in {len(fields)} of {total} fields" if len(fields) < total else ""
+    return (
+        f"{np.nanmin(values):.6g} to {np.nanmax(values):.6g} {units}{sampled}"
+        + f", {missing:.0%} missing" * bool(missing)
+    )
+
+
+def _archive(archive: Archive) -> Iterator[str]:
+    yield f"Archive {archive.data.url}"
+    yield f"  origin  {archive.attributes['source']} ({archive.attributes['data']})"
+    yield f"  grid    {archive.grid}"
+    for channel in archive.channels():
+        if not (ledger := archive.ledger(channel)):
+            continue
+        fields = archive.read(channel, spread(np.array(list(ledger)), _SAMPLED_FIELDS))
+        labels = list(dict.fromkeys(entry.origin.label for entry in ledger.values()))
+        provisional = sum(entry.origin.provisional for entry in ledger.values())
+        yield f"  {channel.name}"
+        yield f"    dates   {'static' if list(ledger) == [STATIC_TIME] else _dates(ledger)}"
+        yield f"    range   {_range(list(fields), channel.variable.units, len(ledger))}"
+        yield f"    from    {listed(labels)}" + f"; {provisional} provisional" * bool(provisional)
+
+
+def _raw(pattern: str) -> Iterator[str]:
+    recogniser = Recogniser(CATALOGUE)
+    files = [file for path in matching(pattern) for file in scan_path(path, recogniser)]
+    if not files:
+        raise BaguanError(f"There is no GRIB, NetCDF or zarr data, archive or model at {pattern}.")
+    yield f"Raw data in {listed([file.label for file in files])}"
+    found = grouped(
+        ((field.parameter, field.level or 0, field.units), (file, field))
+        for file in files
+        for field in file.scan.fields
+    )
+    for (name, level, units), located in sorted(found.items()):
+        yield f"  {name}" + f"_{level}" * bool(level)
+        yield from _raw_variable(located, units)
+    if not found:
+        yield "  No variable of Baguan's catalogue can be used. See `names` and `custom_variables`."
+    if held := list(dict.fromkeys(name for file in files for name in file.scan.held)):
+        yield f"  Names in the files: {describe_held(held, most=200)}"
+    for file in files:
+        yield from (
+            f"  Unusable: {name + ' in ' if name else ''}{file.label} {reason}."
+            for name, reason in file.scan.problems
+        )
+        file.close()
+
+
+def _raw_variable(located: Sequence[tuple[RawFile, Field]], units: str) -> Iterator[str]:
+    fields, grids = [field for _, field in located], dict[str, None]()
+    for geometry in dict.fromkeys(file.scan.geometries[field.geometry] for file, field in located):
+        try:
+            grids[f"{geometry.own_grid}" + ", from a reduced grid" * bool(geometry.reduced_rows)] = None
+        except UnusableGrid as error:
+            grids[str(error)] = None
+    yield f"    grid    {'; '.join(grids)}"
+    times = [field.time for field in fields if field.time is not None]
+    yield f"    dates   {_dates(times) if times else 'static'}"
+    if periods := sorted(
+        {field.time - field.start for field in fields if field.time is not None and field.start is not None}
+    ):
+        yield f"    sums    over {listed([f'{hours} h' for hours in periods])}"
+    sampled = grouped(located[index] for index in spread(np.arange(len(located)), _SAMPLED_FIELDS))
+    values = [
+        as_filled(array, file.fill_of(field)) for file, own in sampled.items() for field, array in file.read(own)
+    ]
+    yield f"    range   {_range(values, units, len(located))}"
+    lead, provisional = max(field.lead for field in fields), sum(field.provisional for field in fields)
+    notes = [f"forecasts up to +{lead} h"] * bool(lead) + [f"{provisional} provisional (ERA5T)"] * bool(provisional)
+    yield f"    from    {'; '.join([listed(list(dict.fromkeys(file.label for file, _ in located))), *notes])}"
+
+
+def _model(about: Description) -> Iterator[str]:
+    stored, inputs = about.stored, [channel.name for channel in about.channels if not channel.variable.output_only]
+    yield f"Model of the recipe {stored['recipe']}, trained on {stored['data']} data"
+    facts = {"grid": about.grid, "inputs": ", ".join(inputs), "statics": ", ".join(about.statics)}
+    facts["only outputs"] = ", ".join(channel.name for channel in about.channels if channel.variable.output_only)
+    facts |= {"makes": stored.get("target"), "stage": stored.get("stage"), "lead (h)": stored.get("lead_hours")}
+    facts |= {"boundary": stored.get("boundary_width"), **stored.get("periods", {})}
+    facts["ancestors"] = "; ".join(f"trained on {periods['train']}" for periods in stored.get("ancestors", []))
+    yield from (f"  {name:<14}{value}" for name, value in facts.items() if value)
+
+
+def _exported(location: str) -> Iterator[str]:
+    model = open_exported(location)
+    yield from _model(model.about)
+    facts = {"id": model.id, "name": model.notes.get("name"), "all leads (h)": ", ".join(map(str, model.files))}
+    facts["credits"] = "; ".join(model.notes.get("credits", []))
+    yield from (f"  {name:<14}{value}" for name, value in facts.items())
+    if text := read_entry(location, "scores.csv"):
+        scores = pd.read_csv(io.BytesIO(text)).query(
+            "model == 'forecaster' and metric == 'rmse' and region == 'all'"
+        )
+        caveat = "" if scores.boundary.iloc[0] == "none" else f", with the boundary from {scores.boundary.iloc[0]}"
+        yield f"  RMSE on the {scores.period.iloc[0]} period{caveat}"
+        for (name, units), own in scores[scores.lead_hours.isin((6, 24, 72))].groupby(
+            ["variable", "units"], sort=False
+        ):
+            yield f"    {name} ({units}): " + ", ".join(
+                f"{rounded(row.value)} at {row.lead_hours} h" for row in own.itertuples()
+            )

@@ -1,0 +1,138 @@
+"""What a person sees in the terminal: progress, each task's outcome, and the results."""
+
+import contextlib
+import datetime as dt
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.report.numbers import BEST_CASE_NOTE, rounded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STYLES = {"Completed": "green", "Cached": "cyan", "Failed": "red", "done": "green", "partial": "yellow"}
+_LOG_EVERY_SECONDS = 60
+_MOST_HEADLINES = 8
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Users' text stays text, and a path stays on one line."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class Terminal(Reporter):
+    """Progress bars on a terminal; in a log file, a line a minute."""
+
+    def __init__(self) -> None:
+        self.console = plain_console()
+        self._bar: tuple[Progress, TaskID] | None = None
+        self._name, self._started, self._logged = "", 0.0, 0.0
+
+    @contextlib.contextmanager
+    def working_on(self, name: str) -> Iterator[None]:
+        self._name, self._started = name, time.monotonic()
+        self._logged = self._started
+        if not self.console.is_terminal:
+            yield
+            return
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+        )
+        with Progress(*columns, console=self.console, transient=True, refresh_per_second=2) as bars:
+            self._bar = bars, bars.add_task(name, total=None, note="")
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def progress(self, done: int, total: int, note: str = "") -> None:
+        if self._bar:
+            self._bar[0].update(self._bar[1], completed=done, total=total, note=note)
+        elif time.monotonic() - self._logged >= _LOG_EVERY_SECONDS:
+            self._logged = time.monotonic()
+            self.console.print(f"{'Running':<10} {self._name}: {done}/{total} {note}")
+
+    def info(self, message: str) -> None:
+        self.console.print(f"{'':<10} {self._name}: {message}" if self._name else message)
+
+    def warn(self, message: str) -> None:
+        self.console.print(f"{'Warning':<10} {message}", style="yellow")
+
+    def finished(self, outcome: str, elsewhere: str = "") -> None:
+        """Of the task in hand, or of the one named `elsewhere`."""
+        took = dt.timedelta(seconds=round(time.monotonic() - self._started))
+        name = elsewhere or (self._name if outcome == "Cached" else f"{self._name} ({took})")
+        self.console.print(Text.assemble((f"{outcome:<10}", _STYLES[outcome]), f" {name}"))
+        self._name = self._name if elsewhere else ""
+
+    def show_scores(self, scores: "pd.DataFrame") -> None:
+        rmse = scores[(scores.metric == "rmse") & (scores.region == "all")]
+        value = rmse.set_index(["model", "variable", "lead_hours"]).value
+        leads = [lead for lead in (1, 6, 24, 72) if lead in set(rmse[rmse.model == "forecaster"].lead_hours)]
+        columns = {f"{lead} h": ("forecaster", "persistence", lead) for lead in leads}
+        if "superres" in set(rmse.model):
+            columns["superres"] = ("superres", "bicubic", 0)
+        simulated = " of SIMULATED data" if (scores.data == "simulated").any() else ""
+        self.console.print(
+            f"\nRMSE on the {scores.period.iloc[0]} period{simulated} (in brackets: persistence, bicubic)"
+        )
+        table = Table("", *columns, box=None, pad_edge=False)
+        units = dict(zip(rmse.variable, rmse.units, strict=True))
+        names = sorted(units, key=lambda name: name not in ("t2m", "msl", "z_500", "t_850", "u10", "tp6h"))
+        for name in names[:_MOST_HEADLINES]:
+            cells = [
+                f"{rounded(value[model, name, lead])} ({rounded(value[baseline, name, lead])})"
+                for model, baseline, lead in columns.values()
+            ]
+            table.add_row(f"{name} ({units[name]})", *cells)
+        self.console.print(table)
+        if (scores.boundary != "none").any():
+            self.console.print(BEST_CASE_NOTE)
+
+    def show_study(self, section: dict[str, Any], simulated: bool) -> None:
+        self.console.print(f"\n{section['question']} {section['note']}" + " The data is SIMULATED." * simulated)
+        for title, header, rows in section["tables"]:
+            table = Table(title, *header[1:], box=None, pad_edge=False)
+            for row in rows:
+                table.add_row(*(f"{cell.text} {cell.small}" for cell in row))
+            self.console.print()
+            self.console.print(table)
+
+    def show_outputs(self, outputs: dict[str, str | None]) -> None:
+        self.console.print()
+        for name, path in outputs.items():
+            if path:
+                self.console.print(f"{name:<10} {path}")
+
+    def show_plan(self, plan: dict[str, Any]) -> None:
+        for task in plan["tasks"]:
+            self.console.print(f"{task['state']:<10}", style=_STYLES.get(task["state"]), end=" ")
+            self.console.print(task["name"], end=": " if task["reason"] else "")
+            self.console.print(task["reason"] or "", style="dim")
+        done = sum(task["state"] == "done" for task in plan["tasks"])
+        self.console.print(f"\n{done} of {len(plan['tasks'])} tasks are done.")
+        costs = plan["estimates"]
+        self.console.print(
+            f"\nEstimates\n"
+            f"  to download  {decimal(costs['transfer_bytes'])}\n"
+            f"  root         {decimal(costs['disk_bytes']['root'])} in all, "
+            f"{decimal(costs['root_bytes_to_write'])} to write\n"
+            f"  scratch      {decimal(costs['disk_bytes']['scratch'])}\n"
+            f"  each SSD     {decimal(costs['disk_bytes']['ssd'])}\n"
+            f"  host memory  {decimal(costs['host_memory_bytes'])}\n"
+            f"  GPU memory   {decimal(costs['gpu_memory_bytes'])}\n"
+            f"  GPU-hours    {rounded(costs['gpu_hours'])}"
+        )
+        self.show_outputs(plan["outputs"])

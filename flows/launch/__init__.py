@@ -1,0 +1,1 @@
+"""Running jobs in other processes: on Dask, under torchrun and on Slurm."""

@@ -1,0 +1,19 @@
+"""A pipeline with the services that the flows add: Prefect's secrets, and torchrun."""
+
+from baguan.flows.launch.torchrun import train_on_ranks
+from baguan.flows.server.secrets import load_secret
+from baguan.tasks.core.jobs import OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.graph.pipeline import Pipeline
+from baguan.tasks.training.stage import ForecasterJob
+
+
+class ManagedPipeline(Pipeline):
+    def secret(self, name: str) -> dict[str, str]:
+        return load_secret(name)
+
+    def build(self, job: OutputJob, reporter: Reporter) -> None:
+        if isinstance(job, ForecasterJob) and job.rank_count() > 1:
+            train_on_ranks(self.config, job, reporter)
+        else:
+            job.build(reporter)

@@ -1,0 +1,87 @@
+"""One rank of a forecaster's training, as torchrun starts it. It needs no Prefect."""
+
+import datetime as dt
+import json
+import os
+import signal
+import threading
+import time
+
+from baguan.tasks.core.failures import message_for
+from baguan.tasks.core.reporter import Reporter
+
+# Staging one node's partition can keep the others waiting for hours.
+_STAGING_TIMEOUT = dt.timedelta(hours=12)
+
+
+class _Relay(Reporter):
+    """To the process that started the ranks."""
+
+    def send(self, *report: object) -> None:
+        from baguan.flows.launch.torchrun import REPORT_MARK
+
+        os.write(1, f"{REPORT_MARK}{json.dumps(report)}\n".encode())
+
+    def progress(self, done: int, total: int, note: str = "") -> None:
+        self.send("progress", done, total, note)
+
+    def curve(self, rows: list[list[float]]) -> None:
+        self.send("curve", rows)
+
+    def info(self, message: str) -> None:
+        self.send("info", message)
+
+    def warn(self, message: str) -> None:
+        self.send("warn", message)
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _train() -> None:
+    import torch
+    import torch.distributed as dist
+
+    from baguan.storage.errors import BaguanError
+    from baguan.tasks.config.schema import Config
+    from baguan.tasks.core.devices import choose_device
+    from baguan.tasks.graph.pipeline import Pipeline
+    from baguan.tasks.training.ranks import current_ranks
+
+    config, place = Config.deserialised(os.environ["BAGUAN_RANK_CONFIG"]), os.environ["BAGUAN_RANK_PLACE"]
+    if gpu := choose_device(config.runtime).type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if gpu else "gloo", timeout=_STAGING_TIMEOUT)
+    trainings, ranks = Pipeline(config, read_only=True).recipe.trainings, current_ranks()
+    job = next(job for job in trainings if job.name == os.environ["BAGUAN_RANK_JOB"])
+    if job.place != place:
+        raise BaguanError(f"The inputs of {job.name} changed as it started, or differ between the nodes.")
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: setattr(ranks, "stopping", True))
+    job.build(_Relay() if ranks.is_leader else Reporter())
+    if ranks.is_leader:
+        _Relay().send("written", job.output.written)
+    ranks.sum(0)
+
+
+def main() -> None:
+    from baguan.tasks.core.interruption import Stopped
+
+    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    try:
+        _train()
+    except Stopped:
+        _Relay().send("error", "The ranks were told to stop, and have checkpointed. The same command continues.")
+    except Exception as error:
+        if (message := message_for(error)) is None:
+            raise
+        _Relay().send("error", message)
+        os._exit(1)
+    os._exit(0)  # Prefetching threads and the process group need not be waited for.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Prefect's server and worker, and what a run shows in its UI."""

@@ -1,0 +1,164 @@
+"""Which Prefect server a command reports to: the configured one, or else one of its own."""
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import httpx
+import psutil
+from prefect.client.orchestration import get_client
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
+
+from baguan.flows.server import internals
+from baguan.flows.server.guard import is_loopback
+from baguan.storage.errors import BaguanError
+
+_SECONDS_TO_START = 180
+_LOCAL_DISK = Path("/var/tmp")
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "fuse")
+
+
+@contextlib.contextmanager
+def prefect_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """For one command. A server of its own is behind a password that only this process knows, since others may
+    share the machine. It takes seconds to start, which `meanwhile` can use."""
+    if get_current_settings().api.url:
+        meanwhile()
+        _require_reachable()
+        yield
+    else:
+        listener, password = socket.create_server(("127.0.0.1", 0)), f"baguan:{secrets.token_urlsafe(24)}"
+        with _own_server(listener, password, "embedded", meanwhile):
+            yield
+
+
+@contextlib.contextmanager
+def lasting_server(host: str, port: int) -> Iterator[int | None]:
+    """With the UI and the scheduler. Gives the server's process id if it started one."""
+    settings = get_current_settings()
+    password = secret.get_secret_value() if (secret := settings.server.api.auth_string) else None
+    if not (password or is_loopback(host)):
+        raise BaguanError(
+            f"Anyone who reaches {host} could run commands here. Set PREFECT_SERVER_API_AUTH_STRING to "
+            "USER:PASSWORD, or leave `--host` out and use an SSH tunnel."
+        )
+    if settings.api.url:
+        _require_reachable()
+        yield None
+    elif _served_by_this_user(port):
+        with _reporting_to(f"http://{_reachable(host)}:{port}/api", password):
+            _require_reachable()
+            yield None
+    else:
+        try:
+            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            raise BaguanError(
+                f"Cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). Choose another `--port`, or "
+                "set PREFECT_API_URL to join a server that is there."
+            ) from None
+        with _own_server(listener, password, "lasting") as process:
+            yield process
+
+
+def _served_by_this_user(port: int) -> bool:
+    """Only such a server is joined unasked: a worker runs whatever its server tells it to."""
+    for process in psutil.process_iter(["cmdline", "uids"]):
+        if "baguan.flows.server.process" in (process.info["cmdline"] or ()) and process.uids().real == os.getuid():
+            with contextlib.suppress(psutil.Error):
+                if any(c.status == psutil.CONN_LISTEN and c.laddr.port == port for c in process.net_connections()):
+                    return True
+    return False
+
+
+def _reachable(host: str) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]" if ":" in host else host
+
+
+def _require_reachable() -> None:
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_flow_runs(limit=1)
+        except httpx.HTTPError as error:
+            raise BaguanError(
+                f"The Prefect server at {client.api_url} cannot be used ({str(error).splitlines()[0]}). Start it, "
+                "check PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL to run without it."
+            ) from None
+
+
+def database_folder(home: Path) -> Path:
+    """SQLite's locks fail on network file systems, where a cluster's home folders usually are."""
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if home.resolve().is_relative_to(mount.mountpoint)
+    ]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    if not kind.startswith(_NETWORK_FILE_SYSTEMS):
+        return home
+    local = _LOCAL_DISK / f"baguan-{os.getuid()}"
+    local.mkdir(mode=0o700, exist_ok=True)
+    if local.lstat().st_uid != os.getuid():
+        raise BaguanError(f"{local} belongs to another user. Set PREFECT_HOME to a folder on a local disk.")
+    return local
+
+
+@contextlib.contextmanager
+def _reporting_to(url: str, password: str | None) -> Iterator[None]:
+    bypassed = [os.getenv("no_proxy", os.getenv("NO_PROXY")), httpx.URL(url).host]
+    os.environ["no_proxy"] = ",".join(filter(None, bypassed))
+    with temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}):
+        yield
+
+
+@contextlib.contextmanager
+def _own_server(
+    listener: socket.socket, password: str | None, kind: str, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[int]:
+    home = database_folder(get_current_settings().home)
+    environment = os.environ | {
+        "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_UI_API_URL": "/api",  # Relative, so that the UI also works through a tunnel.
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # Under 1, Prefect spins.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": internals.LEASES_ON_DISK,
+        **({"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}),
+    }
+    with tempfile.TemporaryFile() as log:
+        with listener:
+            host, port = listener.getsockname()[:2]
+            url = f"http://{_reachable(host)}:{port}/api"
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "baguan.flows.server.process", str(listener.fileno()), kind],
+                pass_fds=[listener.fileno()],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=log if kind == "embedded" else None,
+                stderr=log if kind == "embedded" else None,
+                start_new_session=True,  # Ctrl-C must leave it up long enough to record the interruption.
+            )
+        with _reporting_to(url, password), contextlib.ExitStack() as stack:
+            # If this fails, the server is not waited for: it stops by itself once its database is in order.
+            stack.callback(process.stdin.close)  # type: ignore[union-attr]
+            meanwhile()
+            stack.enter_context(process)
+            try:
+                # The socket already listens, so this waits for the server without polling.
+                httpx.get(f"{url}/health", timeout=_SECONDS_TO_START).raise_for_status()
+            except httpx.HTTPError:
+                process.kill()
+                log.seek(0)
+                last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-3:])
+                raise BaguanError(
+                    f"The Prefect server did not start. {last_words}\nIts database is under {home}. Set "
+                    "PREFECT_HOME to a new folder on a local disk."
+                ) from None
+            try:
+                yield process.pid
+            finally:
+                internals.flush_clients()

@@ -1,0 +1,88 @@
+"""Putting a config's work pool, queues, deployments and crash automation on a Prefect server."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
+from prefect.workers.process import ProcessWorker
+
+from baguan.flows import deployed
+from baguan.flows.server import crashes, internals
+from baguan.storage.errors import BaguanError
+from baguan.storage.fingerprint import fingerprint
+from baguan.tasks.config.schema import Config
+
+POOL = "baguan"
+# How many runs each queue lets go at once. A refresh must not wait behind weeks of ingesting.
+QUEUES = {"download": 2, "train": 1, "forecast": 1}
+
+
+def register(client: SyncPrefectClient, config: Config, changes: Sequence[str]) -> list[str]:
+    """Returns the deployments' names. What is there already, perhaps as an operator changed it, is left alone."""
+    _ensure_pool(client)
+    crashes.ensure_automation(client)
+    listed = yaml.safe_load(resources.files("baguan.deployments").joinpath("prefect.yaml").read_bytes())
+    return [_ensure_deployment(client, entry, config, changes) for entry in listed["deployments"]]
+
+
+def _ensure_pool(client: SyncPrefectClient) -> None:
+    try:
+        client.read_work_pool(POOL)
+    except ObjectNotFound:
+        template = ProcessWorker.get_default_base_job_template()
+        client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
+    for name, limit in QUEUES.items():
+        try:
+            client.read_work_queue_by_name(name, work_pool_name=POOL)
+        except ObjectNotFound:
+            client.create_work_queue(name, concurrency_limit=limit, work_pool_name=POOL)
+
+
+def _ensure_deployment(
+    client: SyncPrefectClient, entry: dict[str, Any], config: Config, changes: Sequence[str]
+) -> str:
+    flow = getattr(deployed, entry["entrypoint"].rpartition(".")[2])
+    name = config.name.translate(dict.fromkeys(map(ord, "/%&><"), "-"))  # Prefect forbids these.
+    cron = config.refresh.schedule if "schedules" in entry else None
+    settings: dict[str, Any] = {
+        "entrypoint": entry["entrypoint"],
+        "description": flow.description.partition("\n\n")[0],
+        "tags": entry["tags"],
+        "parameters": {"config": config.file, "changes": list(changes)},
+        "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+        "work_pool_name": POOL,
+        "work_queue_name": entry["work_pool"]["work_queue_name"],
+        "job_variables": entry["work_pool"]["job_variables"]
+        # Relative paths in presets and in `changes` start at the current folder.
+        | {"working_dir": str(Path.cwd()), "command": shlex.join([sys.executable, "-P", "-m", internals.ENGINE])},
+    }
+    version, full_name = fingerprint([settings, cron]), f"{flow.name}/{name}"
+    try:
+        existing = client.read_deployment_by_name(full_name)
+    except ObjectNotFound:
+        existing = None
+    if existing and (other := str(existing.parameters.get("config"))) != config.file and Path(other).is_file():
+        raise BaguanError(
+            f"The deployments named '{name}' belong to {other}. Give this config a `name` of its own."
+        )
+    if existing is None or existing.version != version:
+        schedules = [_schedule(cron)] if cron else []
+        client.create_deployment(
+            client.create_flow(flow), name, version, schedules=schedules, pull_steps=[], **settings
+        )
+    return full_name
+
+
+def _schedule(cron: str) -> DeploymentScheduleCreate:
+    try:
+        return DeploymentScheduleCreate(schedule=CronSchedule(cron=cron, timezone="UTC"))
+    except ValueError:
+        raise BaguanError(f"`refresh.schedule`: '{cron}' is no cron expression, such as '30 */6 * * *'.") from None

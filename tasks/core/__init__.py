@@ -1,0 +1,1 @@
+"""What all stages share: jobs, settings, progress and stopping."""

@@ -1,0 +1,142 @@
+"""The analyses from which a finished model starts, fetched onto its grid when they are needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from baguan.storage.archive import Archive
+from baguan.storage.errors import BaguanError
+from baguan.storage.folder import Folder
+from baguan.storage.grid import Grid
+from baguan.storage.periods import Times, describe_times, format_time, now
+from baguan.storage.series import Series
+from baguan.storage.variables import Channel
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.ingest.files import FilesSource
+from baguan.tasks.ingest.refresh import Refresh
+from baguan.tasks.ingest.source import SourceContext
+from baguan.tasks.ingest.sources import open_source
+from baguan.tasks.ingest.stage import Ingest, wanted_fields
+
+
+class NotPublished(BaguanError):
+    """It may still come."""
+
+
+def onto(settings: Any, grid: Grid) -> Any:
+    """A source's settings, with the area and the resolution of a grid."""
+    north, west, south, east = grid.area
+    area = (north, west, south, west + 360 if grid.periodic else east)
+    square = abs(grid.lat_step - grid.lon_step) < 1e-9
+    return settings.model_copy(update={"area": area, "resolution": grid.lat_step if square else None})
+
+
+@dataclass(frozen=True)
+class InitialConditions:
+    """Each call looks at the source afresh. What is fetched stays in an archive under the root of `context`,
+    or under its scratch folder if the root is read-only."""
+
+    settings: Any
+    grid: Grid
+    inputs: Sequence[Channel]
+    context: SourceContext
+
+    def _ingest(self, channels: Sequence[Channel], times: Times, tolerant: bool = False) -> Ingest:
+        context = replace(self.context, wanted=wanted_fields(channels, np.asarray(times)), refreshing=tolerant)
+        source = open_source(self.settings.model_copy(update={"allow_gaps": tolerant}), context)
+        return (Refresh if tolerant else Ingest)(source, context, tolerant)
+
+    @property
+    def writable(self) -> SourceContext:
+        if not (context := self.context).read_only:
+            return context
+        return replace(context, root=Folder(str(context.scratch)), read_only=False, project=None)
+
+    def _fillable(self, channels: Sequence[Channel], times: Times, tolerant: bool = False) -> Ingest:
+        """A read-only root still serves the times that it holds."""
+        ingest = self._ingest(channels, times, tolerant)
+        if self.context.read_only and ingest.lacking():
+            return replace(self, context=self.writable)._ingest(channels, times, tolerant)
+        return ingest
+
+    def _on_our_grid(self, ingest: Ingest) -> Archive:
+        if ingest.archive.grid != self.grid:
+            raise BaguanError(
+                f"The {self.context.role} source's grid ({ingest.archive.grid}) is not the model's ({self.grid})."
+            )
+        return ingest.archive
+
+    def offered(self, channels: Sequence[Channel]) -> list[Channel]:
+        source = self._ingest(self.inputs, [now()]).source
+        return [c for c in channels if (isinstance(source, FilesSource) and source.is_empty) or source.offers(c)]
+
+    def require_inputs(self, reporter: Reporter) -> None:
+        ingest = self._ingest(self.inputs, [now()])
+        if isinstance(ingest.source, FilesSource) and ingest.source.is_empty:
+            reporter.warn(f"The {self.context.role} source has no files yet, so its variables cannot be checked.")
+            return
+        self._on_our_grid(ingest)
+        if lacking := [channel.name for channel in self.inputs if not ingest.source.offers(channel)]:
+            raise BaguanError(
+                f"The {self.context.role} source has no {', '.join(lacking)}, so no forecast could start from "
+                "it. List them "
+                "under `output_only`, drop them from `variables`, or choose another source."
+            )
+
+    def latest(self) -> int | None:
+        """The newest time that the source should have, or that its archive has."""
+        ingest, found = self._ingest(self.inputs, [now()]), []
+        if (announced := ingest.source.latest(self.inputs)) is not None:
+            found.append(announced - announced % self.context.step_hours)
+        elif isinstance(ingest.source, FilesSource) and not ingest.source.has_grid:
+            return None
+        stored = (
+            t
+            for t in reversed(ingest.archive.ledger(self.inputs[0]))
+            if all(ingest.has_analysis(c, t) for c in self.inputs)
+        )
+        return max([*found, *filter(None, [next(stored, None)])], default=None)
+
+    def series(self, times: Times, reporter: Reporter, channels: Sequence[Channel] | None = None) -> Series:
+        """The model's inputs, or these `channels`, at `times`. Raises unless it has them all."""
+        try:
+            ingest = self._fillable(channels or self.inputs, times)
+            archive = self._on_our_grid(ingest)
+            ingest.check(reporter)
+        except BaguanError as error:
+            raise BaguanError(
+                f"There is no analysis at {describe_times(times, self.context.step_hours)}. {error}"
+            ) from None
+        for job in ingest.jobs:
+            job.run(reporter)
+        ingest.require_analyses(channels or self.inputs, np.asarray(times))
+        return Series(archive, channels or self.inputs, np.asarray(times))
+
+    def gather(self, channels: Sequence[Channel], times: Times, reporter: Reporter) -> Ingest:
+        """Fetch what there is of these times, none of them later than `latest`."""
+        ingest = self._fillable(channels, times, tolerant=True)
+        self._on_our_grid(ingest)
+        if not isinstance(ingest.source, FilesSource):
+            ingest.check(reporter)
+        for job in ingest.jobs:
+            job.run(reporter)
+        return ingest
+
+    def has(self, time: int, reporter: Reporter) -> bool:
+        ingest = self.gather(self.inputs, [time], reporter)
+        return all(ingest.has_analysis(channel, time) for channel in self.inputs)
+
+    def newest(self, max_age_hours: int, reporter: Reporter) -> int:
+        if (latest := self.latest()) is None:
+            self.series([now() - now() % 6], reporter)
+            raise BaguanError(f"The {self.context.role} source has no time with all of the model's inputs.")
+        for time in range(latest, now() - max_age_hours - 1, -self.context.step_hours):
+            if self.has(time, reporter):
+                return time
+        cure = f"Its newest is of {format_time(latest)}, which is stale. Name it with `--init` to use it anyway."
+        raise BaguanError(
+            f"The {self.context.role} source has no analysis from the last {max_age_hours} hours. "
+            + (cure if latest < now() - max_age_hours else "Try again later.")
+        )

@@ -1,0 +1,1 @@
+"""The jobs that a configuration describes, and what is done with them all: plan, check, clean."""

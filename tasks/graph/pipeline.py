@@ -1,0 +1,192 @@
+"""The graph of jobs that a configuration describes. Nothing here needs Prefect."""
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import platformdirs
+import psutil
+
+from baguan.storage.errors import BaguanError, NotReady
+from baguan.storage.fingerprint import fingerprint
+from baguan.storage.folder import Folder
+from baguan.storage.lease import Claim
+from baguan.storage.periods import Period
+from baguan.storage.usage import Uses, reading
+from baguan.storage.variables import Channel
+from baguan.tasks.config.schema import Config
+from baguan.tasks.core.jobs import Job, OutputJob
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage, stages_until
+from baguan.tasks.graph.project import project_of
+from baguan.tasks.graph.reasons import settings_of
+from baguan.tasks.graph.recipes.recipe import Recipe
+from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.refresh import Refresh
+from baguan.tasks.ingest.source import SourceContext, no_secret
+from baguan.tasks.ingest.sources import open_source
+from baguan.tasks.ingest.stage import Ingest, wanted_fields
+from baguan.tasks.model.files import WEIGHTS
+from baguan.tasks.report.stage import MAP, REPORT, ReportJob
+from baguan.tasks.superres.synthesis import SynthesisJob
+from baguan.tasks.training.ancestor_copies import AncestorCopies
+from baguan.tasks.training.lineage import place_of
+from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
+from baguan.tasks.verify.verification import Verification
+
+_GARBAGE_BYTES = 50e6
+Waves = Sequence[Sequence[Job | None]]
+
+
+def _module_of(stage: Stage) -> ModuleType:
+    name = f"{__package__}.stages.{stage}"
+    return import_module(name if find_spec(name) else f"{__package__}.stages.training")
+
+
+class Pipeline:
+    """With `read_only`, as under `plan`, it writes nothing."""
+
+    def __init__(self, config: Config, *, read_only: bool = False) -> None:
+        self.root, self.read_only = Folder(config.root.rstrip("/")), read_only
+        self.root.require_reachable()
+        self.project = project_of(config)
+        self.config = config.model_copy(update={"name": self.project.name})
+        self.periods = config.periods.parsed()
+        self.channels, self.uses = config.channels(), Uses(self.project.folder(self.root))
+        self.recipe: Recipe = import_module(f"{__package__}.recipes.{config.recipe}").Recipe(
+            self.config, self.root, self.ingest_of
+        )
+
+    def secret(self, name: str) -> dict[str, str]:
+        return no_secret(name)
+
+    def build(self, job: OutputJob, reporter: Reporter) -> None:
+        job.build(reporter)
+
+    @property
+    def scratch(self) -> Path:
+        if self.config.scratch:
+            return Path(self.config.scratch)
+        if self.root.is_local:
+            return Path(self.root.url) / "scratch"
+        return platformdirs.user_cache_path("baguan") / fingerprint(self.root.url)
+
+    def context(self, role: str) -> SourceContext:
+        config, recogniser = self.config, Recogniser(self.config.catalogue())
+        context = SourceContext(role, self.root, self.scratch, recogniser, {}, config.step_hours, self.secret)
+        return replace(
+            context, read_only=self.read_only, project=self.project, folder=str(Path(config.file).parent)
+        )
+
+    def ingest_of(self, role: str, period: Period, channels: Sequence[Channel], refreshing: bool = False) -> Ingest:
+        settings, step = getattr(self.config, role), self.config.step_hours
+        settings = settings.model_copy(update={"allow_gaps": settings.allow_gaps or refreshing})
+        if not len(times := period.times(step)):
+            raise BaguanError(f"`periods` holds no {step}-hourly time for the {role} source.")
+        context = replace(self.context(role), wanted=wanted_fields(channels, times), refreshing=refreshing)
+        return (Refresh if refreshing else Ingest)(open_source(settings, context), context, settings.allow_gaps)
+
+    @property
+    def ingests(self) -> dict[str, Ingest]:
+        return self.recipe.ingests
+
+    def in_use(self) -> Claim:
+        """While this is held, a refresh replaces none of the times that the run reads, and nothing is cleaned."""
+        self.project.register(self.root)
+        for place in self.inherited_places():
+            self.uses.record(place, {})
+        if location := self.config.start_from:
+            (copies := AncestorCopies(self.root)).keep(location, copies.find(location))
+        periods = {
+            one.archive.folder.name: self.recipe.needed_periods()[role] for role, one in self.ingests.items()
+        }
+        return reading(self.root, self.project.config, periods)
+
+    def inherited_places(self) -> list[str]:
+        """Of the model of `start_from`, should it lie under this root, and of this root's copy of it."""
+        location, copies = self.config.start_from, AncestorCopies(self.root)
+        return [place_of(location), copies.place(copies.find(location))] if location else []
+
+    def run_job(self, job: Job, reporter: Reporter) -> bool:
+        """As `Job.run`, leaving a record for `plan`, `check` and `clean`."""
+        if isinstance(job, OutputJob):
+            self.uses.record(job.place, {"settings": settings_of(job, self.config), "inputs": job.decided_by})
+        elif isinstance(job, SynthesisJob) and job is job.synthesis.jobs[0]:
+            self.uses.record(f"archives/{job.synthesis.archive.folder.name}", {})
+        held = psutil.Process().memory_info().rss
+        worked = job.run(reporter, partial(self.build, job)) if isinstance(job, OutputJob) else job.run(reporter)
+        if psutil.Process().memory_info().rss > held + _GARBAGE_BYTES:
+            gc.collect()  # A few objects in a cycle can hold gigabytes, which Python's collector does not weigh.
+        return worked
+
+    def obstacle(self, stage: Stage) -> str | None:
+        """Why the configuration cannot reach a stage."""
+        if stage == Stage.INGEST:
+            return None
+        if not getattr(self.config, self.config.forecast_role):
+            return f"a `{self.config.forecast_role}` source"
+        needed = ["train"] if stage == Stage.STATISTICS else ["train", "validation"]
+        if stage in (Stage.EVALUATE, Stage.REPORT):
+            needed.append(self.config.evaluate.period)
+        if absent := [name for name in needed if not getattr(self.periods, name)]:
+            return f"`periods.{absent[0]}`"
+        if stage != Stage.STATISTICS and self.periods.synthetic and not self.config.coarse:
+            return "a `coarse` source for `periods.synthetic`"
+        if stage != Stage.STATISTICS and all(channel.variable.output_only for channel in self.channels):
+            return "a variable that is an input, and not only an output"
+        return None
+
+    def check(self, until: Stage | None, reporter: Reporter) -> None:
+        """Finds now what would otherwise stop a run after weeks, or leave its model unable to start."""
+        for previous, stage in itertools.pairwise(stages := stages_until(until)):
+            if obstacle := self.obstacle(stage):
+                raise BaguanError(f"The stage {stage} needs {obstacle}. Add it, or stop with `--until {previous}`.")
+        for stage in stages:
+            if check := getattr(_module_of(stage), "check", None):
+                check(self, stage, reporter)
+
+    @cached_property
+    def verification(self) -> Verification:
+        return _module_of(Stage.EVALUATE).verification_of(self)
+
+    @cached_property
+    def scorecard(self) -> ScorecardJob:
+        return _module_of(Stage.EVALUATE).scorecard_of(self)
+
+    @cached_property
+    def report(self) -> ReportJob:
+        return _module_of(Stage.REPORT).report_of(self)
+
+    def waves(self, stage: Stage) -> list[list[Job]]:
+        """The stage's jobs in groups. Those of a group need only the groups before it."""
+        return [jobs for wave in _module_of(stage).waves(self, stage) if (jobs := [job for job in wave if job])]
+
+    def jobs(self, stage: Stage) -> list[Job]:
+        return [job for wave in self.waves(stage) for job in wave]
+
+    def outputs(self, until: Stage | None = None) -> dict[str, str | None]:
+        """Where each output is or will be. A path is None until the inputs that decide it exist."""
+        places: dict[str, tuple[Stage, Any]] = {
+            "synthetic": (
+                Stage.SYNTHESIS,
+                lambda: self.recipe.synthesis and self.recipe.synthesis.archive.data.url,
+            ),
+            "forecaster": (Stage.ROLLOUT, lambda: self.recipe.final.output.folder.locate(WEIGHTS)),
+            "scores": (Stage.EVALUATE, lambda: self.scorecard.output.folder.locate(SCORES)),
+            "map": (Stage.REPORT, lambda: self.report.output.folder.locate(MAP)),
+            "report": (Stage.REPORT, lambda: self.report.output.folder.locate(REPORT)),
+        }
+        outputs: dict[str, str | None] = dict.fromkeys(["coarse", "fine", *places])
+        outputs |= {role: ingest.archive.data.url for role, ingest in self.ingests.items()}
+        for name, (stage, locate) in places.items():
+            with contextlib.suppress(NotReady):
+                outputs[name] = locate() if stage in stages_until(until) and not self.obstacle(stage) else None
+        return outputs

@@ -1,0 +1,96 @@
+"""What a run would do and need: `baguan plan`, and the checks before a run's first long step."""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+
+from baguan.storage.errors import BaguanError, Unfinished
+from baguan.tasks.core.devices import choose_device
+from baguan.tasks.core.jobs import Job
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.pipeline import Pipeline
+from baguan.tasks.graph.reasons import reason_for
+from baguan.tasks.graph.stages.ingest import check_operability
+
+# Estimates of disk space are good to about 30%, so only a need that is beyond doubt stops a run.
+_CERTAIN_SHARE = 0.7
+# What BaguanHR's authors sustained on an A800: 364.7 TFLOPs in 4.8 s.
+_FLOPS_A_SECOND = 76e12
+_PROCESS_BYTES = 1e9
+
+
+def estimates(jobs: Collection[Job], unfinished: Collection[Job]) -> dict[str, Any]:
+    """What is kept counts all `jobs`; the rest, only the `unfinished` among them."""
+    costs = {job: job.cost() for job in jobs}
+
+    def most(name: str) -> int:
+        return round(max((getattr(costs[job], name) for job in unfinished), default=0))
+
+    def total(name: str) -> int:
+        return round(sum(getattr(costs[job], name) for job in unfinished))
+
+    kept, scratch = round(sum(cost.kept for cost in costs.values())), max(most("scratch"), total("kept_raw"))
+    return {
+        "transfer_bytes": total("transfer"),
+        "disk_bytes": {"root": kept, "scratch": scratch, "ssd": most("ssd")},
+        "root_bytes_to_write": total("kept") + most("checkpoints"),
+        "host_memory_bytes": round(_PROCESS_BYTES + most("host_memory")),
+        "gpu_memory_bytes": most("gpu_memory"),
+        "gpu_hours": round(total("flops") / _FLOPS_A_SECOND / 3600, 4),
+    }
+
+
+def plan_of(pipeline: Pipeline) -> dict[str, Any]:
+    check_operability(pipeline, Reporter())
+    states = {job: job.state() for stage in Stage if not pipeline.obstacle(stage) for job in pipeline.jobs(stage)}
+    unfinished = [job for job, state in states.items() if state != "done"]
+    reasons = {job: reason_for(job, pipeline.config, pipeline.uses) for job in unfinished}
+    return {
+        "tasks": [
+            {"stage": job.stage.value, "name": job.name, "state": state, "reason": reasons.get(job)}
+            for job, state in states.items()
+        ],
+        "outputs": pipeline.outputs(),
+        "estimates": estimates(states, unfinished),
+    }
+
+
+def preflight(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> None:
+    """Raise now for what would otherwise stop these stages later: data, credentials, devices, disk space."""
+    if Stage.INGEST not in stages and (
+        job := next((j for j in pipeline.jobs(Stage.INGEST) if j.state() != "done"), None)
+    ):
+        raise Unfinished(job.name)
+    pipeline.check(stages[-1], reporter)
+    unfinished = [job for stage in stages for job in pipeline.jobs(stage) if job.state() == "pending"]
+    needs, runtime = estimates(unfinished, unfinished), pipeline.config.runtime
+    places = {"scratch": (pipeline.scratch, needs["disk_bytes"]["scratch"] if Stage.INGEST in stages else 0)}
+    if pipeline.root.is_local:
+        places["root"] = (Path(pipeline.root.url), needs["root_bytes_to_write"])
+    for key, (path, needed) in places.items():
+        free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+        problem = f"The run will write about {decimal(needed)} to {path}, where {decimal(free)} are free."
+        if runtime.check_disk and _CERTAIN_SHARE * needed > free:
+            raise BaguanError(
+                f"{problem} Make room, move `{key}`, shorten `periods`, or set `runtime.check_disk: false`."
+            )
+        if needed > free:
+            reporter.warn(problem)
+    if needs["gpu_memory_bytes"]:
+        _check_device(choose_device(runtime), needs, reporter)
+
+
+def _check_device(device: torch.device, needs: dict[str, Any], reporter: Reporter) -> None:
+    if device.type == "cpu":
+        if needs["gpu_hours"] > 1:
+            reporter.warn(f"PyTorch sees no GPU, and this run needs about {needs['gpu_hours']:.0f} GPU-hours.")
+    elif (memory := torch.cuda.get_device_properties(device).total_memory) < needs["gpu_memory_bytes"]:
+        reporter.warn(
+            f"The run needs about {decimal(needs['gpu_memory_bytes'])} of GPU memory, and the GPU has "
+            f"{decimal(memory)}. Lower `runtime.micro_batch` or `micro_tiles`, or set `runtime.recompute`."
+        )

@@ -1,0 +1,1 @@
+"""The recipes, each in the module of its name."""

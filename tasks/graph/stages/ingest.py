@@ -1,0 +1,56 @@
+"""The sources' partitions, and the observations."""
+
+from baguan.storage.errors import BaguanError
+from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.forecast.boundaries import default_driver
+from baguan.tasks.graph.forecast import initial_conditions
+from baguan.tasks.graph.pipeline import Pipeline, Waves
+from baguan.tasks.observations.stage import ObservationJob
+
+
+def waves(pipeline: Pipeline, stage: Stage) -> Waves:
+    # Each source is tried early, so that a refusal does not wait behind weeks of the other's downloads.
+    queues, observations = [ingest.jobs for ingest in pipeline.ingests.values()], _observations(pipeline)
+    early, late = ([job for job in observations if job.needs_analyses == late] for late in (False, True))
+    return [[*(jobs[0] for jobs in queues), *early, *(job for jobs in queues for job in jobs[1:])], late]
+
+
+def _observations(pipeline: Pipeline) -> list[ObservationJob]:
+    settings = pipeline.config.evaluate
+    if pipeline.obstacle(Stage.EVALUATE) or not (settings.stations or settings.cyclones):
+        return []
+    return [job for job in (pipeline.verification.stations, pipeline.verification.best_tracks) if job]
+
+
+def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:
+    check_operability(pipeline, reporter)
+    for ingest in pipeline.ingests.values():
+        ingest.check(reporter)
+    if _observations(pipeline) and (stations := pipeline.verification.stations):
+        stations.check()
+
+
+def check_operability(pipeline: Pipeline, reporter: Reporter) -> None:
+    """That the model, once trained, can start from `initial` and be given its boundary."""
+    config = pipeline.config
+    if pipeline.obstacle(Stage.ROLLOUT) or not (config.initial or config.boundary.width):
+        return
+    grid, width = pipeline.recipe.experiment.grid, config.boundary.width
+    if width and grid.periodic:
+        raise BaguanError(
+            "A grid that goes around the globe has no boundary. Drop `boundary`, or give the source an `area`."
+        )
+    if 2 * width >= min(grid.shape):
+        raise BaguanError(f"`boundary.width: {width}` leaves nothing of the grid ({grid}) to predict. Lower it.")
+    if not config.initial:
+        return
+    conditions = initial_conditions(pipeline, grid, pipeline.channels)
+    conditions.require_inputs(reporter)
+    if width and not (driver := config.boundary.forecasts or default_driver(config.initial)):
+        raise BaguanError(
+            f"The initial source, {config.initial.source}, has no forecasts for the boundary. Set "
+            "`boundary.forecasts`, for instance to `{source: opendata}`."
+        )
+    if width and driver.source == "opendata" and driver is not config.initial:
+        initial_conditions(pipeline, grid, pipeline.channels, driver, "boundary").require_inputs(reporter)

@@ -1,0 +1,57 @@
+"""The data of one run: which channels, from which archives, in which periods."""
+
+import math
+from dataclasses import dataclass
+
+from baguan.storage.folder import Folder
+from baguan.storage.grid import Grid
+from baguan.storage.periods import Period, Periods
+from baguan.storage.series import Series
+from baguan.storage.variables import Channel
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.ingest.stage import Ingest
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`fine` is on the grid that is forecast. Under the Baguan recipe that is the coarse source."""
+
+    root: Folder
+    channels: tuple[Channel, ...]
+    statics: tuple[Channel, ...]
+    periods: Periods
+    fine: Ingest
+    coarse: Ingest | None
+    seed: int
+    runtime: Runtime
+
+    @property
+    def grid(self) -> Grid:
+        return self.fine.archive.grid
+
+    @property
+    def data_label(self) -> str:
+        """`simulated` if any of the data is."""
+        sources = [ingest.source for ingest in (self.fine, self.coarse) if ingest]
+        return "simulated" if any(source.simulated for source in sources) else "real"
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.grid.shape)
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.points * len(self.channels)
+
+    def period_bytes(self, *periods: str) -> int:
+        """Of all states of the named periods, uncompressed."""
+        return self.state_bytes * sum(
+            len(getattr(self.periods, name).times(self.fine.step_hours)) for name in periods
+        )
+
+    def held_bytes(self, *periods: str) -> float:
+        """As much of that as a task keeps in memory."""
+        return min(self.runtime.memory_gb * 1e9, self.period_bytes(*periods))
+
+    def real(self, period: Period) -> Series:
+        return self.fine.series(self.channels, period)

@@ -1,0 +1,1 @@
+"""A finished model: building, loading, exporting and rolling it out."""

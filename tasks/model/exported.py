@@ -1,0 +1,126 @@
+"""A forecaster with all of its models, and the one file in which it is handed over: a plain zip."""
+
+import contextlib
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from baguan.storage.errors import BaguanError, require_format
+from baguan.storage.fingerprint import digest_bytes, fingerprint
+from baguan.storage.folder import Folder
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description, Stored, load_forecaster
+from baguan.tasks.model.routes import Ensemble, Pruning
+
+FORMAT_VERSION = 1
+_CONTENTS = "baguan.json"
+# We store without compression. Packing it again gains little, except on masks.
+_MOST_UNPACKED_RATIO = 20
+
+
+@dataclass(frozen=True)
+class FinishedModel:
+    """`files` are by lead. `notes` say where it came from, and where its forecasts usually start."""
+
+    files: Mapping[int, Stored]
+    pruning: Pruning
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def id(self) -> str:
+        return fingerprint([{lead: one.digest(WEIGHTS) for lead, one in self.files.items()}, vars(self.pruning)])
+
+    @property
+    def main(self) -> Stored:
+        return self.files.get(6) or self.files[min(self.files)]
+
+    @cached_property
+    def about(self) -> Description:
+        return Description.of(self.main)
+
+    def ensemble(self, runtime: Runtime) -> Ensemble:
+        return Ensemble({lead: load_forecaster(one, runtime) for lead, one in self.files.items()}, self.pruning)
+
+    def export(self, path: Path, extras: Mapping[str, bytes]) -> None:
+        """Models carry no path of the machine that made them. The same model gives the same bytes."""
+        models = {}
+        with zipfile.ZipFile(path, "w") as archive:
+            for lead, one in self.files.items():
+                description = {
+                    key: value for key, value in Description.of(one).stored.items() if key != "made_with"
+                }
+                files = {WEIGHTS: one.read(WEIGHTS), DESCRIPTION: json.dumps(description, indent=1).encode()}
+                models[lead] = {name: digest_bytes(data) for name, data in files.items()}
+                for name, data in files.items():
+                    _add(archive, f"{lead}h/{name}", data)
+            contents = {"format": FORMAT_VERSION, "id": self.id, "models": models, "pruning": vars(self.pruning)}
+            for name, data in {_CONTENTS: json.dumps(contents | self.notes, indent=1).encode(), **extras}.items():
+                _add(archive, name, data)
+
+
+def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    entry = zipfile.ZipInfo(name)
+    entry.external_attr = 0o644 << 16
+    archive.writestr(entry, data)
+
+
+@contextlib.contextmanager
+def _opened(location: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        fs = Folder(location).fs
+        with fs.open(location) as file, zipfile.ZipFile(file) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _MOST_UNPACKED_RATIO * fs.size(location):
+                raise ValueError(f"it unpacks to over {_MOST_UNPACKED_RATIO} times its size")
+            yield archive
+    except FileNotFoundError:
+        raise BaguanError(f"There is no model at {location}. `baguan export` writes one.") from None
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, zlib.error, zipfile.BadZipFile) as error:
+        raise BaguanError(
+            f"{location} is damaged, or is no exported model ({error}). `baguan export` writes one."
+        ) from None
+
+
+def read_entry(location: str, name: str) -> bytes | None:
+    with _opened(location) as archive:
+        return archive.read(name) if name in archive.namelist() else None
+
+
+@dataclass(frozen=True)
+class _Member:
+    location: str
+    lead: int
+    digests: dict[str, str]
+
+    def read(self, name: str) -> bytes:
+        with _opened(self.location) as archive:
+            if digest_bytes(data := archive.read(f"{self.lead}h/{name}")) != self.digests[name]:
+                raise ValueError(f"its {name} has changed")
+        return data
+
+    def digest(self, *names: str) -> str:
+        """As the model's folder gives it."""
+        return fingerprint({name: self.digests[name] for name in names or self.digests})
+
+
+def is_exported(location: str) -> bool:
+    with contextlib.suppress(BaguanError), _opened(location) as archive:
+        return _CONTENTS in archive.namelist()
+    return False
+
+
+def open_exported(location: str) -> FinishedModel:
+    with _opened(location) as archive:
+        contents = json.loads(archive.read(_CONTENTS))
+        require_format(contents.pop("format"), FORMAT_VERSION, location)
+        files = {
+            int(lead): _Member(location, int(lead), digests) for lead, digests in contents.pop("models").items()
+        }
+        model = FinishedModel(files, Pruning(**contents.pop("pruning")), contents)
+        if contents.pop("id") != model.id:
+            raise ValueError("its contents have changed")
+    return model

@@ -1,0 +1,148 @@
+"""Building a forecaster, and the two files that hold a finished one: enough to forecast without its run."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import safetensors.torch
+import torch
+
+from baguan.models.baguan_hr import BaguanHR, BaguanHRShape
+from baguan.models.forcing import Insolation
+from baguan.models.forecaster import Forecaster, Reconstructor
+from baguan.models.interleaved import Interleaved, interleaved_indices
+from baguan.models.patches import PatchNetwork
+from baguan.models.siamese import Baguan, BaguanShape
+from baguan.storage.errors import require_format
+from baguan.storage.grid import Grid
+from baguan.storage.variables import Channel
+from baguan.tasks.core.devices import on_device
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.model.settings import Architecture
+
+FORMAT_VERSION = 1
+WEIGHTS, DESCRIPTION, CURVE = "model.safetensors", "model.json", "curve.json"
+# The two groups of a variable's levels overlap from 400 to 600 hPa.
+_UPPER_DOWN_TO, _LOWER_UP_TO = 600, 400
+
+
+def channel_groups(inputs: Sequence[Channel], statics: int) -> list[list[int]]:
+    """Indices into inputs and statics: each variable's upper and lower levels, the surface, the statics."""
+    groups: list[list[int]] = []
+    for name in dict.fromkeys(channel.variable.name for channel in inputs if channel.level):
+        levels = {i: c.level for i, c in enumerate(inputs) if c.level and c.variable.name == name}
+        upper = [i for i, level in levels.items() if level <= _UPPER_DOWN_TO]
+        lower = [i for i, level in levels.items() if level >= _LOWER_UP_TO]
+        groups += [upper] if upper == lower else [upper, lower]
+    groups.append([i for i, channel in enumerate(inputs) if channel.level is None])
+    groups.append(list(range(len(inputs), len(inputs) + statics)))
+    return [group for group in groups if group]
+
+
+def input_names(architecture: Architecture, channels: Sequence[Channel], statics: Sequence[str]) -> list[str]:
+    """In the order of `Forecaster.normalised`."""
+    own = [channel.name for channel in channels if not channel.variable.output_only]
+    boundary = [f"{name} at the boundary" for name in own if architecture.boundary_width]
+    return [*own, *statics, *["the insolation"] * architecture.insolation, *boundary]
+
+
+def input_groups(architecture: Architecture, inputs: Sequence[Channel], statics: int) -> list[list[int]]:
+    """The insolation goes with the statics, and the boundary has its own groups. Baguan has only one."""
+    groups = channel_groups(inputs, statics + architecture.insolation)
+    if architecture.boundary_width:
+        first = len(inputs) + statics + architecture.insolation
+        groups += [[first + index for index in group] for group in channel_groups(inputs, 0)]
+    return [sorted(set[int]().union(*groups))] if architecture.decoder else groups
+
+
+def _ways(coarse: Grid, fine: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, cols = map(torch.from_numpy, fine.positions_of(coarse))
+    with torch.device("cpu"):
+        return (
+            interleaved_indices(rows, coarse.lat_step / fine.lat_step, fine.rows, False),
+            interleaved_indices(cols, coarse.lon_step / fine.lon_step, fine.cols, fine.periodic),
+        )
+
+
+def build_forecaster(
+    architecture: Architecture, channels: Sequence[Channel], statics: int, grid: Grid
+) -> Forecaster:
+    """For `channels`, inputs first, and so many `statics`. Its weights are fresh and its statistics neutral."""
+    fine, grid = grid, architecture.interleaves or grid
+    network, decoder, role = architecture.network, architecture.decoder, architecture.role
+    inputs, patch = [channel for channel in channels if not channel.variable.output_only], network.patch
+    if patch == "auto":
+        patch = 1
+        while math.ceil(grid.rows / patch) * math.ceil(grid.cols / patch) > network.max_tokens:
+            patch += 1
+    shape: dict[str, Any] = network.model_dump(exclude={"max_tokens", "increments", "window", "drop_path"}) | {
+        "grid": grid.shape,
+        "periodic": grid.periodic,
+        "groups": input_groups(architecture, inputs, statics),
+        "outputs": len(channels),
+        "patch": patch,
+    }
+    bare: PatchNetwork
+    if decoder is None:
+        bare = BaguanHR(BaguanHRShape(**shape, window=network.window, drop_path=network.drop_path))
+    else:
+        shape |= {f"decoder_{key}": value for key, value in decoder.model_dump().items()}
+        outer_width = decoder.width if role == "regional" else 0
+        own = BaguanShape(**shape, lead_hours=architecture.lead_hours, outer_width=outer_width)
+        bare = Interleaved(own, fine.shape, *_ways(grid, fine)) if architecture.interleaves else Baguan(own)
+    wrapper = Reconstructor if role in ("siamese", "mae") else Forecaster
+    sun = (
+        Insolation(tuple(fine.latitudes.tolist()), tuple(fine.longitudes.tolist()))
+        if architecture.insolation
+        else None
+    )
+    residual = role not in ("mae", "subseasonal")
+    return wrapper(bare, len(inputs), statics, architecture.lead_hours, residual, architecture.boundary_width, sun)
+
+
+class Stored(Protocol):
+    """A finished model's files, in its folder or in an exported file."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def digest(self, *names: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class Description:
+    """The content of a forecaster's JSON file."""
+
+    stored: dict[str, Any]
+
+    @classmethod
+    def of(cls, output: Stored) -> "Description":
+        stored = json.loads(output.read(DESCRIPTION))
+        require_format(stored.get("format"), FORMAT_VERSION, "The model")
+        return cls(stored)
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(**{key: self.stored[key] for key in Architecture.model_fields if key in self.stored})
+
+    @property
+    def channels(self) -> list[Channel]:
+        return [Channel.from_json(channel) for channel in self.stored["channels"]]
+
+    @property
+    def statics(self) -> list[str]:
+        return self.stored["statics"]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(**self.stored["grid"])
+
+
+def load_forecaster(output: Stored, runtime: Runtime, device: torch.device | None = None) -> Forecaster:
+    about = Description.of(output)
+    with torch.device("meta"):
+        model = build_forecaster(about.architecture, about.channels, len(about.statics), about.grid)
+    weights = safetensors.torch.load(output.read(WEIGHTS))
+    model.load_state_dict({name: value.clone() for name, value in weights.items()}, assign=True)
+    return on_device(model, runtime, device).eval()
