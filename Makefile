@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-PACKAGES := baguan.flows baguan.tasks baguan.models baguan.storage
 
 .PHONY: demo test test-slow lint install
 
@@ -14,12 +13,13 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow
 
-# mypy and import-linter find the packages through a folder named baguan.
+# mypy and import-linter find the packages in a folder of links, laid out as they are installed.
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .build && ln -sfn .. .build/baguan
-	cd .build && $(BIN)/mypy --config-file ../pyproject.toml $(addprefix -p ,$(PACKAGES))
+	rm -rf .build && mkdir -p .build/baguan
+	cd .build/baguan && ln -s ../../api/*.py ../../flows ../../tasks ../../models ../../storage .
+	cd .build && $(BIN)/mypy --config-file ../pyproject.toml -p baguan
 	cd .build && $(BIN)/lint-imports --config ../pyproject.toml
 
 install: $(VENV)/.installed

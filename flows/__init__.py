@@ -1,11 +1,6 @@
-"""Prefect flows, the run configuration and the command line."""
+"""The Prefect flows, with the commands, the server and the launchers that run them."""
 
-import gc
 import os
-
-# Importing torch and Prefect makes millions of lasting objects, and searching them for cycles at Python's
-# usual rate takes a quarter of a command's start.
-gc.set_threshold(100_000)
 
 # Prefect reads its settings when it is imported, so its telemetry is switched off before any module here
 # does that. Servers and workers that Baguan starts inherit these.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from baguan.models.forcing import Insolation, boundary_mask
-from baguan.models.patches import PatchNetwork
+from baguan.models.network import Network
 from baguan.models.pieces import pieces_of
 from baguan.models.siamese import Baguan
 
@@ -26,7 +26,7 @@ class Forecaster(nn.Module):
 
     def __init__(
         self,
-        network: PatchNetwork,
+        network: Network,
         inputs: int,
         statics: int,
         lead_hours: int = 6,
@@ -38,7 +38,7 @@ class Forecaster(nn.Module):
         self.network = network
         self.inputs, self.lead_hours, self.residual = inputs, lead_hours, residual
         self.boundary_width, self.insolation = boundary_width, insolation
-        channels, grid = network.shape.outputs, network.grid
+        channels, grid = network.outputs, network.grid
         # `scale` is the size, in physical units, of one unit of the network's output.
         for name, start in (("mean", 0), ("std", 1), ("scale", 1), ("lower", -torch.inf), ("upper", torch.inf)):
             self.register_buffer(name, torch.full((channels, 1, 1), float(start)))

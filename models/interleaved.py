@@ -31,17 +31,13 @@ class Interleaved(Baguan):
 
     def __init__(self, shape: BaguanShape, fine: tuple[int, int], rows: Tensor, cols: Tensor) -> None:
         super().__init__(shape)
-        self.fine, self.rows, self.cols = fine, rows, cols
+        self.grid, self.rows, self.cols = fine, rows, cols
         self.ways = nn.Parameter(torch.zeros(len(rows) * len(cols), shape.width))
         self.across = VitBlock(shape.width, shape.heads)
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        return self.fine
-
     def _points(self, device: torch.device) -> Tensor:
         """(ways, coarse rows, coarse cols): flat indices into the fine grid."""
-        return (self.rows[:, None, :, None] * self.fine[1] + self.cols[:, None]).flatten(0, 1).to(device)
+        return (self.rows[:, None, :, None] * self.grid[1] + self.cols[:, None]).flatten(0, 1).to(device)
 
     def encode(
         self,
@@ -66,5 +62,5 @@ class Interleaved(Baguan):
         """A point that several ways have gets their mean, and one that none has stays as it is."""
         points = self._points(tokens.device).flatten()
         parts = rearrange(super().decode(tokens, outputs), "(b n) c h w -> b c (n h w)", n=len(self.ways))
-        total = parts.new_zeros(*parts.shape[:2], math.prod(self.fine)).index_add(2, points, parts)
-        return (total / torch.bincount(points, minlength=total.shape[2]).clamp(min=1)).unflatten(2, self.fine)
+        total = parts.new_zeros(*parts.shape[:2], math.prod(self.grid)).index_add(2, points, parts)
+        return (total / torch.bincount(points, minlength=total.shape[2]).clamp(min=1)).unflatten(2, self.grid)

@@ -40,7 +40,7 @@ class Muon(torch.optim.Optimizer):
 
         for group in self.param_groups:
             by_shape = defaultdict(list)
-            for parameter in group["params"]:
+            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
                 state = self.state[parameter]
                 if not state:
                     state["momentum"] = torch.zeros_like(parameter)

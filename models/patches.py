@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from baguan.models.calendar import CalendarEmbedding
 from baguan.models.choices import CalendarKind
 from baguan.models.embedding import HierarchicalEmbedding
+from baguan.models.network import Network
 from baguan.models.pieces import pieces_of
-from baguan.models.speed import Footprint
 
 
 @dataclass(frozen=True)
@@ -63,40 +63,25 @@ def _waves(tokens: tuple[int, int], width: int, periodic: bool) -> Tensor:
     return torch.cat([phase.sin(), phase.cos()], dim=-1)[..., :width].contiguous()
 
 
-class PatchNetwork(nn.Module):
+class PatchNetwork(Network):
     """A subclass adds its blocks, `encode`, and a `head` from its last tokens to the points of all outputs."""
 
     head: nn.Linear
 
     def __init__(self, shape: PatchShape) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.grid, self.outputs, self.depth = shape, shape.grid, shape.outputs, shape.depth
         sizes = (shape.token_width, shape.group_queries, shape.ensemble_queries, shape.width)
         self.embedding = HierarchicalEmbedding(shape.groups, shape.patch**2, *sizes)
         self.positions = nn.Parameter(0.5 * _waves(shape.tokens, shape.width, shape.periodic))
         self.calendar = CalendarEmbedding(shape.width, shape.calendar)
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        """Of the fields that it takes and gives."""
-        return self.shape.grid
+    def mark_seen(self, days: Tensor) -> None:
+        self.calendar.mark_seen(days)
 
     def add_head(self, width: int) -> None:
         self.head = nn.Linear(width, self.shape.outputs * self.shape.output_points, bias=False)
         nn.init.zeros_(self.head.weight)
-
-    def encode(
-        self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor, drop_path_draws: Tensor | None = None
-    ) -> Tensor:
-        """To the tokens that `decode` reads.
-
-        `drop_path_draws`: (batch, depth, 2) uniform numbers that decide which branches are dropped in training.
-        They come from the caller so that a sample's fate does not depend on how the batch is split.
-        """
-        raise NotImplementedError
-
-    def footprint(self) -> Footprint:
-        raise NotImplementedError
 
     def tokenise(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor) -> Tensor:
         """The inputs in consecutive `pieces` (batch, channels, rows, cols) to (batch, down, across, width)."""
@@ -119,7 +104,6 @@ class PatchNetwork(nn.Module):
         return torch.cat([checkpoint(self.embedding, part, use_reentrant=False) for part in parts])
 
     def decode(self, tokens: Tensor, outputs: slice) -> Tensor:
-        """The normalised changes of some outputs: (batch, outputs, rows, cols)."""
         (rows, cols), patch, points = self.shape.grid, self.shape.patch, self.shape.output_points
         changes = F.linear(tokens, self.head.weight[outputs.start * points : outputs.stop * points])
         if self.shape.halo:

@@ -1,5 +1,6 @@
 """A fingerprinted output: a folder of files that counts as done once its manifest is written."""
 
+import datetime as dt
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,9 @@ class Output:
             raise Unfinished(self.task)
         return manifest
 
+    def finished_at(self) -> dt.datetime:
+        return self.folder.fs.modified(self.folder.locate(MANIFEST))
+
     def digest(self, *names: str) -> str:
         """Identifies the content of the named files, or of all, for the fingerprints of consumers."""
         files = self._finished()["files"]
@@ -57,6 +61,7 @@ class Output:
         self.folder.write(name, data)
         self.written[name] = {"bytes": len(data), "digest": digest_bytes(data)}
 
-    def commit(self, inputs: dict[str, Any]) -> None:
-        manifest = {"format": FORMAT_VERSION, "inputs": inputs, "files": self.written}
+    def commit(self, inputs: dict[str, Any], code: dict[str, str] | None = None) -> None:
+        """`code` has the digests of the source files that made it."""
+        manifest = {"format": FORMAT_VERSION, "inputs": inputs, "files": self.written, "code": code}
         self.folder.write_json(MANIFEST, manifest | {"digest": fingerprint(manifest)})

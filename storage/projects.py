@@ -31,6 +31,8 @@ class Project:
     content: str | None = None
     # The projects whose file had gone when this one appeared, and which it may therefore be.
     may_be: list[str] = field(default_factory=list)
+    # For each stage that `--redo` has made again, what sets its new outputs apart from the old.
+    revisions: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], where: str) -> "Project":

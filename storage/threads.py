@@ -1,5 +1,6 @@
 """The threads on which fields are decoded, encoded and checked. Those libraries release the interpreter's lock."""
 
+import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -21,6 +22,10 @@ def usable_cores() -> int:
 def _pool() -> ThreadPoolExecutor:
     # One more than there are cores, since each also waits for storage.
     return ThreadPoolExecutor(min(usable_cores() + 1, _MOST_THREADS), "fields")
+
+
+# A forked process, such as a DataLoader's worker, has none of its parent's threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def in_parallel(

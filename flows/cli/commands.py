@@ -6,10 +6,10 @@ import json
 import os
 import signal
 import sys
+import zipfile
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,7 +17,8 @@ from baguan.tasks.core.failures import message_for
 from baguan.tasks.core.stages import Stage, stages_until
 
 if TYPE_CHECKING:
-    from baguan.flows.run import PipelineRun
+    from baguan.flows.cli.terminal import Terminal
+    from baguan.tasks.config.schema import Config
     from baguan.tasks.graph.pipeline import Pipeline
 
 app = typer.Typer(
@@ -33,13 +34,35 @@ Changes = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as superres.steps=100. Repeatable."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ModelChoice = Annotated[str | None, typer.Option(help="An id from `baguan models`, a model's path, or `promoted`.")]
+Variables = Annotated[str, typer.Option(help="Only these, such as t2m,ws100,wd100.")]
+Area = Annotated[str | None, typer.Option(help="Only this area, as north/west/south/east.")]
 
 
-def _pipeline(config: str, changes: list[str] | None, read_only: bool = False) -> "Pipeline":
-    from baguan.flows.launch.pipeline import ManagedPipeline
+def _config(name: str, changes: list[str] | None) -> "Config":
     from baguan.tasks.config.loading import load_config
 
-    return ManagedPipeline(load_config(config, changes or ()), read_only=read_only)
+    return load_config(name, changes or ())
+
+
+def _pipeline(name: str, changes: list[str] | None, read_only: bool = False) -> "Pipeline":
+    """Call it before any heavy import, so that a mistake in the config is refused at once."""
+    config = _config(name, changes)
+
+    from baguan.flows.launch.pipeline import ManagedPipeline
+
+    return ManagedPipeline(config, read_only=read_only)
+
+
+def _terminal() -> "Terminal":
+    from baguan.flows.cli.terminal import Terminal
+
+    return Terminal()
+
+
+def _product(variables: str, area: str | None, sites: str | None = None, hourly: bool = False) -> dict[str, Any]:
+    return {"variables": variables.replace(",", " ").split(), "area": area, "sites": sites, "hourly": hourly}
 
 
 @contextlib.contextmanager
@@ -59,70 +82,74 @@ def _stoppable() -> Iterator[None]:
 def run(
     config: ConfigName,
     until: Annotated[Stage | None, typer.Option(case_sensitive=False, help="Stop after this stage.")] = None,
+    redo: Annotated[
+        list[Stage] | None,
+        typer.Option(case_sensitive=False, help="Make this stage again, as after editing Baguan."),
+    ] = None,
     changes: Changes = None,
 ) -> None:
     """Run the pipeline. What is done is kept, and what was interrupted continues."""
     with _stoppable():
-        from baguan.tasks.config.loading import load_config
+        loaded, stages = _config(config, changes), stages_until(until)
 
-        loaded, stages = load_config(config, changes or ()), stages_until(until)
+        from baguan.flows.launch.runs import run_pipeline
 
-        from baguan.flows.server.connection import prefect_server
+        pipeline = run_pipeline(loaded, stages, redo or (), terminal := _terminal())
 
-        @cache
-        def checked() -> "PipelineRun":
-            from baguan.flows.cli.terminal import Terminal
-            from baguan.flows.launch.pipeline import ManagedPipeline
-            from baguan.flows.run import PipelineRun
-            from baguan.tasks.graph.plan import preflight
+    from baguan.tasks.graph.models import trained_model
+    from baguan.tasks.verify.scorecard import read_scores
 
-            flow = PipelineRun(ManagedPipeline(loaded), Terminal())
-            with flow.terminal.working_on("checking"):
-                preflight(flow.pipeline, stages, flow.terminal)
-            return flow
-
-        with prefect_server(meanwhile=checked):
-            flow = checked()
-            flow.as_flow("pipeline", lambda: flow.stages(stages))
     if Stage.EVALUATE in stages:
-        from baguan.tasks.verify.scorecard import read_scores
-
-        flow.terminal.show_scores(read_scores(flow.pipeline.scorecard))
-    flow.terminal.show_outputs(flow.pipeline.outputs(until))
+        terminal.show_scores(read_scores(pipeline.scorecard))
+    if Stage.ROLLOUT in stages:
+        terminal.console.print(f"\nThe model's id is {trained_model(pipeline).id}.")
+    terminal.show_outputs(pipeline.outputs(until))
 
 
 @app.command()
-def plan(
-    config: ConfigName,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    changes: Changes = None,
-) -> None:
+def plan(config: ConfigName, as_json: AsJson = False, changes: Changes = None) -> None:
     """Show what is done, what would run and why, and what it will cost. Writes nothing."""
-    from baguan.flows.cli.terminal import Terminal
+    pipeline = _pipeline(config, changes, read_only=True)
+
     from baguan.tasks.graph.plan import plan_of
 
-    planned = plan_of(_pipeline(config, changes, read_only=True))
     if as_json:
-        print(json.dumps(planned, indent=2))
+        print(json.dumps(plan_of(pipeline), indent=2))
     else:
-        Terminal().show_plan(planned)
+        _terminal().show_plan(plan_of(pipeline))
+
+
+@app.command()
+def models(config: ConfigName, as_json: AsJson = False, changes: Changes = None) -> None:
+    """List the forecasters under the config's root, with their ids, their scores and what sets each apart."""
+    pipeline = _pipeline(config, changes, read_only=True)
+
+    from baguan.tasks.graph.model_list import list_models
+
+    if as_json:
+        print(json.dumps(list_models(pipeline), indent=2))
+    else:
+        _terminal().show_models(list_models(pipeline))
 
 
 @app.command()
 def forecast(
     out: Annotated[Path, typer.Option(help="A .nc, .grib2 or .zarr, or with --sites a .csv.")],
     config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Not needed with --model FILE.")] = None,
-    init: Annotated[str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`.")] = "latest",
+    init: Annotated[
+        str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`. FIRST/LAST makes a hindcast.")
+    ] = "latest",
+    every: Annotated[str, typer.Option(help="The time between a hindcast's starts.")] = "12h",
     lead: Annotated[str, typer.Option(help="How far ahead, such as 72h or 3d.")] = "72h",
-    model: Annotated[str | None, typer.Option(help="An exported file, or the config's `promoted` model.")] = None,
+    model: ModelChoice = None,
     source: Annotated[
         str | None, typer.Option("--from", help="Files to start from, or a source like opendata.")
     ] = None,
     boundary: Annotated[
-        str | None, typer.Option(help="For the boundary: opendata, forecast files, or an exported model.")
+        str | None, typer.Option(help="Its source: opendata, forecast files, or an exported model.")
     ] = None,
-    variables: Annotated[str, typer.Option(help="Only these, such as t2m,ws100,wd100.")] = "",
-    area: Annotated[str | None, typer.Option(help="Only this area, as north/west/south/east.")] = None,
+    variables: Variables = "",
+    area: Area = None,
     sites: Annotated[str | None, typer.Option(help="A CSV of sites: name, latitude, longitude.")] = None,
     hourly: Annotated[bool, typer.Option("--hourly", help="Interpolate the sites' series to every hour.")] = False,
     members: Annotated[
@@ -131,18 +158,46 @@ def forecast(
     downstream: Annotated[
         str | None, typer.Option(help="Use one of `baguan.downstream`, such as regional.")
     ] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the network that the model brings.")
+    ] = False,
     changes: Changes = None,
 ) -> None:
-    """Forecast from one analysis, with a config's finished model or an exported one."""
-    from baguan.flows.cli.terminal import Terminal
-    from baguan.tasks.graph.forecast import Options, make_forecast
-
+    """Forecast from one analysis or from many, with a config's finished model or another."""
     if changes and not config:
         sys.exit("Error: `--set` changes a CONFIG, and none is given.")
-    product = {"variables": variables.replace(",", " ").split(), "area": area, "sites": sites, "hourly": hourly}
-    options, terminal = Options(model, source, boundary, downstream, members, product), Terminal()
-    with terminal.working_on("forecast"):
-        make_forecast(_pipeline(config, changes) if config else None, init, lead, out, terminal, options)
+    pipeline, product = _pipeline(config, changes) if config else None, _product(variables, area, sites, hourly)
+
+    from baguan.tasks.graph.forecast import Options, make_forecast
+
+    options = Options(model, source, boundary, downstream, members, product, every, trust_code)
+    with (terminal := _terminal()).working_on("forecast"):
+        make_forecast(pipeline, init, lead, out, terminal, options)
+    print(out.resolve())
+
+
+@app.command()
+def downscale(
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A YAML file, a preset's name, or an exported model.")
+    ],
+    file: Annotated[str, typer.Argument(help="Coarse analyses or forecasts: a file, a folder or a glob.")],
+    out: Annotated[Path, typer.Option(help="A .nc or .zarr, or for one forecast a .grib2.")],
+    model: ModelChoice = None,
+    variables: Variables = "",
+    area: Area = None,
+    changes: Changes = None,
+) -> None:
+    """Bring a coarse analysis, or anybody's coarse forecast, to the fine grid by super-resolution."""
+    is_model = zipfile.is_zipfile(config) or config.endswith(".safetensors") or Path(config, "model.json").exists()
+    if is_model and (changes or model):
+        sys.exit(f"Error: `--set` and `--model` need a CONFIG, and {config} is a model.")
+    pipeline = None if is_model else _pipeline(config, changes, read_only=True)
+
+    from baguan.tasks.graph.downscale import downscale
+
+    with (terminal := _terminal()).working_on("downscale"):
+        downscale(pipeline, config if is_model else model, file, out, _product(variables, area), terminal)
     print(out.resolve())
 
 
@@ -155,6 +210,7 @@ def study(
     changes: Changes = None,
 ) -> None:
     """Compare variants of a config over several seeds. The table's path is printed last."""
+    _config(config, changes)
     with _stoppable():
         from baguan.flows.cli.terminal import Terminal
         from baguan.flows.launch.pipeline import ManagedPipeline
@@ -178,28 +234,33 @@ def study(
 def export(
     config: ConfigName,
     out: Annotated[Path, typer.Option(help="The file to write, such as model.zip.")],
+    model: ModelChoice = None,
+    superres: Annotated[bool, typer.Option(help="Include the super-resolution models.")] = True,
     changes: Changes = None,
 ) -> None:
     """Write one file with the model, its settings, its scores and the data's credits."""
-    from baguan.flows.cli.terminal import Terminal
+    pipeline = _pipeline(config, changes, read_only=True)
+
     from baguan.tasks.graph import handover
 
-    pipeline = _pipeline(config, changes, read_only=True)
-    print(f"Exported the model {handover.export(pipeline, out, Terminal())}.\n{out.resolve()}")
+    print(f"Exported the model {handover.export(pipeline, out, _terminal(), model, superres)}.\n{out.resolve()}")
 
 
 @app.command()
 def promote(
     config: ConfigName,
+    model: ModelChoice = None,
     rollback: Annotated[bool, typer.Option("--rollback", help="Go back to the model promoted before.")] = False,
     changes: Changes = None,
 ) -> None:
-    """Pin the config's finished model as the one that scheduled forecasts use."""
-    from baguan.flows.cli.terminal import Terminal
+    """Pin the config's finished model, or another, as the one that scheduled forecasts use."""
+    if rollback and model:
+        sys.exit("Error: `--rollback` goes back one promotion. Give either that or `--model`.")
+    pipeline = _pipeline(config, changes)
+
     from baguan.tasks.graph import handover
 
-    pipeline = _pipeline(config, changes)
-    pinned = handover.roll_back(pipeline) if rollback else handover.promote(pipeline, Terminal())
+    pinned = handover.roll_back(pipeline) if rollback else handover.promote(pipeline, _terminal(), model)
     print(f"Scheduled forecasts now use the model {pinned}.")
 
 
@@ -227,6 +288,7 @@ def inspect(path: Annotated[str, typer.Argument(help="A file, folder, glob, arch
 @app.command()
 def refresh(config: ConfigName, changes: Changes = None) -> None:
     """Bring the archives up to date, and make and score the promoted model's forecasts. Retrains nothing."""
+    _config(config, changes)
     with _stoppable():
         from baguan.flows.cli.terminal import Terminal
         from baguan.flows.run import PipelineRun
@@ -247,22 +309,24 @@ def serve(
     changes: Changes = None,
 ) -> None:
     """Start a Prefect server (or join PREFECT_API_URL), a worker, the deployments and the refresh schedule."""
+    loaded = _config(config, changes)
     with _stoppable():
         from baguan.flows.server.serve import serve
-        from baguan.tasks.config.loading import load_config
 
-        serve(load_config(config, changes or ()), changes or (), host, port)
+        serve(loaded, changes or (), host, port)
 
 
 @app.command()
 def check(config: ConfigName, changes: Changes = None) -> None:
     """Verify the checksums of all that is stored, and mark what is damaged for rebuilding."""
+    pipeline = _pipeline(config, changes)
+
     from baguan.flows.cli.terminal import Terminal
     from baguan.tasks.graph.upkeep import find_damage
 
     terminal = Terminal()
     with terminal.working_on("check"):
-        damage = find_damage(_pipeline(config, changes), terminal)
+        damage = find_damage(pipeline, terminal)
     print(*damage or ["Everything stored is intact."], sep="\n")
     if damage:
         sys.exit(
@@ -277,11 +341,13 @@ def clean(
     changes: Changes = None,
 ) -> None:
     """Show the outputs that no config uses any more, and remove them if you agree. Archives always stay."""
+    pipeline = _pipeline(config, changes)
+
     from rich.filesize import decimal
 
     from baguan.tasks.graph.upkeep import Cleaning
 
-    cleaning = Cleaning(_pipeline(config, changes))
+    cleaning = Cleaning(pipeline)
     for uses in cleaning.others:
         print(f"Keeping all that {uses.owner()} has used.")
     for place, size in cleaning.removable.items():
@@ -294,6 +360,9 @@ def clean(
 
 
 def main() -> None:
+    # Importing torch and Prefect makes millions of lasting objects, and searching them for cycles at Python's
+    # usual rate takes a quarter of a command's start.
+    gc.set_threshold(100_000)
     try:
         app()
     except Exception as error:

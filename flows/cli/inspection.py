@@ -1,12 +1,11 @@
 """`baguan inspect`: what raw files, an archive or a model hold. It needs no config, and writes nothing."""
 
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
+from baguan.flows.cli.terminal import score_lines
 from baguan.storage.archive import STATIC_TIME, Archive
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
@@ -14,6 +13,8 @@ from baguan.storage.outputs import MANIFEST, Output
 from baguan.storage.periods import describe_times, format_time
 from baguan.storage.variables import CATALOGUE
 from baguan.tasks.core.jobs import listed
+from baguan.tasks.graph.model_list import headline_scores
+from baguan.tasks.graph.models import open_model
 from baguan.tasks.ingest.fields import Field, Recogniser, describe_held
 from baguan.tasks.ingest.geometry import UnusableGrid
 from baguan.tasks.ingest.raw import RawFile, scan_path
@@ -22,7 +23,6 @@ from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.ingest.zarr_chunks import as_filled
 from baguan.tasks.model.exported import is_exported, open_exported, read_entry
 from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description
-from baguan.tasks.report.numbers import rounded
 from baguan.tasks.training.samples import spread
 
 _SAMPLED_FIELDS = 12
@@ -38,7 +38,9 @@ def describe(location: str) -> Iterator[str]:
     elif archive := Archive.open(folder):
         yield from _archive(archive)
     elif folder.exists(MANIFEST) and folder.exists(WEIGHTS):
-        yield from _model(Description.of(Output(folder, "The model's training")))
+        yield from _model(about := Description.of(Output(folder, "The model's training")))
+        if about.stored.get("role") == "forecast" and not about.stored.get("interleaves"):
+            yield f"  {'id':<14}{open_model(folder.url).id}"
     elif archives := [
         one for name in (folder / "archives").names() if (one := Archive.open(folder / "archives" / name))
     ]:
@@ -144,23 +146,20 @@ def _model(about: Description) -> Iterator[str]:
     facts |= {"boundary": stored.get("boundary_width"), **stored.get("periods", {})}
     facts["ancestors"] = "; ".join(f"trained on {periods['train']}" for periods in stored.get("ancestors", []))
     yield from (f"  {name:<14}{value}" for name, value in facts.items() if value)
+    if custom := stored.get("network", {}).get("custom"):
+        yield f"  {'network':<14}{custom['path']}"
+        for name, text in custom["files"].items():
+            # Escape codes could hide lines from someone who reads this in order to trust it.
+            lines = [f"# {name}", *text.split("\n")]
+            yield from ("    " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
 
 def _exported(location: str) -> Iterator[str]:
     model = open_exported(location)
     yield from _model(model.about)
     facts = {"id": model.id, "name": model.notes.get("name"), "all leads (h)": ", ".join(map(str, model.files))}
+    facts["downscales"] = ", ".join(model.downscalers) or "nothing"
     facts["credits"] = "; ".join(model.notes.get("credits", []))
     yield from (f"  {name:<14}{value}" for name, value in facts.items())
     if text := read_entry(location, "scores.csv"):
-        scores = pd.read_csv(io.BytesIO(text)).query(
-            "model == 'forecaster' and metric == 'rmse' and region == 'all'"
-        )
-        caveat = "" if scores.boundary.iloc[0] == "none" else f", with the boundary from {scores.boundary.iloc[0]}"
-        yield f"  RMSE on the {scores.period.iloc[0]} period{caveat}"
-        for (name, units), own in scores[scores.lead_hours.isin((6, 24, 72))].groupby(
-            ["variable", "units"], sort=False
-        ):
-            yield f"    {name} ({units}): " + ", ".join(
-                f"{rounded(row.value)} at {row.lead_hours} h" for row in own.itertuples()
-            )
+        yield from (f"  {line}" for line in score_lines(headline_scores(text)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime as dt
+import json
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,16 @@ _MOST_HEADLINES = 8
 def plain_console(stderr: bool = False) -> Console:
     """Users' text stays text, and a path stays on one line."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def score_lines(scores: dict[str, Any]) -> list[str]:
+    """Of `headline_scores`."""
+    caveat = "" if scores["boundary"] == "none" else f", with the boundary from {scores['boundary']}"
+    return [f"RMSE on the {scores['period']} period{caveat}"] + [
+        f"  {name} ({scores['units'][name]}): "
+        + ", ".join(f"{rounded(value)} at {lead} h" for lead, value in own.items())
+        for name, own in scores["rmse"].items()
+    ]
 
 
 class Terminal(Reporter):
@@ -110,6 +121,21 @@ class Terminal(Reporter):
             self.console.print()
             self.console.print(table)
 
+    def show_models(self, models: list[dict[str, Any]]) -> None:
+        for model in models:
+            marks = [word for key, word in (("current", "this config's"), ("promoted", "promoted")) if model[key]]
+            heading = f"  {model['date'][:16].replace('T', ' ')} UTC  {', '.join(model['configs'])}"
+            self.console.print(
+                Text.assemble((model["id"], "bold"), heading, (f"  [{', '.join(marks)}]" * bool(marks), "green"))
+            )
+            for key, value in model["differences"].items():
+                self.console.print(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
+            for line in score_lines(model["scores"])[: 1 + _MOST_HEADLINES] if model["scores"] else ["Not scored."]:
+                self.console.print(f"  {line}")
+            self.console.print(f"  {model['path']}\n")
+        if not models:
+            self.console.print("There is no finished forecaster under this root. `baguan run` trains one.")
+
     def show_outputs(self, outputs: dict[str, str | None]) -> None:
         self.console.print()
         for name, path in outputs.items():
@@ -123,6 +149,8 @@ class Terminal(Reporter):
             self.console.print(task["reason"] or "", style="dim")
         done = sum(task["state"] == "done" for task in plan["tasks"])
         self.console.print(f"\n{done} of {len(plan['tasks'])} tasks are done.")
+        if any(task["state"] == "done" and task["reason"] for task in plan["tasks"]):
+            self.console.print("What other code made is kept. `baguan run --redo STAGE` makes a stage again.")
         costs = plan["estimates"]
         self.console.print(
             f"\nEstimates\n"

@@ -2,9 +2,10 @@
 
 import copy
 import difflib
+import json
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from baguan.storage.variables import PAPER_LEVELS, Channel, parse_channels
 from baguan.tasks.config.schema import Config, merged
 from baguan.tasks.config.yaml_text import parse_yaml
 from baguan.tasks.core.settings import Runtime, as_list
+from baguan.tasks.core.user_code import UserCode
 from baguan.tasks.superres.settings import SuperresSettings
 
 _PRESETS = Path(str(resources.files("baguan.deployments") / "presets"))
@@ -23,6 +25,7 @@ _BASE = "small"
 Section = TypeVar("Section", bound=BaseModel)
 # Under this key a preset has the values that it changes for the Baguan recipe.
 _FOR_BAGUAN = "for_baguan"
+_LITERAL = ("root", "scratch", "name", "start_from")
 _ROLES = ("coarse", "fine", "initial")
 
 
@@ -60,6 +63,12 @@ def normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             else section
         )
 
+    def with_code(section: Any, key: str = "") -> Any:
+        if isinstance(section, dict):
+            return {name: value if name == "options" else with_code(value, name) for name, value in section.items()}
+        return UserCode.read(section, folder) if key in ("custom", "loss") and isinstance(section, str) else section
+
+    settings = settings | {key: with_code(settings[key]) for key in ("forecaster", "studies") if key in settings}
     settings = settings | {
         key: absolute(settings[key]) for key in ("root", "scratch", "start_from") if key in settings
     }
@@ -82,16 +91,20 @@ def _layers(path: Path, descendants: tuple[Path, ...] = ()) -> list[dict[str, An
     return [*inherited, normalised(settings, Path.cwd() if is_preset else path.parent)]
 
 
+def assignments_of(changes: Mapping[str, Any]) -> list[str]:
+    """As `--set` takes them."""
+    texts = {key: json.dumps(value, default=str, ensure_ascii=False) for key, value in changes.items()}
+    return [f"{key}={value if key in _LITERAL and value else texts[key]}" for key, value in changes.items()]
+
+
 def _change(assignment: str) -> dict[str, Any]:
     key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
         raise BaguanError(f"`--set {assignment}` must have the form KEY=VALUE, such as superres.steps=100.")
     key = key.strip().lower()
     # A path or a cron expression is taken as it is, whatever YAML would make of its characters.
-    literal = (
-        key in ("root", "scratch", "name")
-        or (key == "start_from" and text not in ("", "null"))
-        or (key == "refresh.schedule" and text.startswith("*"))
+    literal = (key in _LITERAL and not (key in ("scratch", "start_from") and text in ("", "null"))) or (
+        key == "refresh.schedule" and text.startswith("*")
     )
     change: Any = text if literal else parse_yaml(text, f"`--set {assignment}`", key)
     for part in reversed(key.split(".")):
@@ -117,6 +130,9 @@ def load_config(name: str, assignments: Sequence[str] = (), variant: Sequence[di
         config = Config(**settings)
     except ValidationError as error:
         raise _explained(error, Config, name) from None
+    if (custom := config.forecaster.network.custom) and (trusted := config.runtime.trust_code) is not True:
+        runtime = config.runtime.model_copy(update={"trust_code": [*(trusted or ()), custom.digest]})
+        config = config.model_copy(update={"runtime": runtime})
     file = path.stem if path.parent == _PRESETS else str(path)
     config.loaded_from(file, parse_yaml(path.read_bytes(), file), any("name" in layer for layer in layers))
     _check(config, name)
@@ -156,6 +172,10 @@ def _check_baguan(config: Config) -> None:
     settings = config.baguan
     if not config.coarse:
         raise BaguanError("`recipe: baguan` trains on the `coarse` source. Add one, or rename `fine` to `coarse`.")
+    if config.forecaster.network.custom:
+        raise BaguanError(
+            "`forecaster.network.custom` needs `recipe: baguanhr`, since Baguan masks its own tokens."
+        )
     if config.leads[0] < config.step_hours:
         raise BaguanError(
             "A 1-hour model needs hourly archives. Set `step_hours: 1`, or drop 1 from `baguan.leads`."

@@ -46,6 +46,8 @@ def _shareable(section: Any) -> Any:
     """Without paths, addresses and the names of secrets."""
     if not isinstance(section, dict):
         return section
+    if "installed" in section:  # Code of the user's own, whose `path` is one to import.
+        return section
     return {key: _shareable(value) for key, value in section.items() if key not in _PRIVATE}
 
 

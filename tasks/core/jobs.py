@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import resources
 from typing import Any, ClassVar, Literal
 
 from baguan.storage.archive import Archive
 from baguan.storage.checkpoints import Checkpoints
 from baguan.storage.errors import BaguanError, NotReady
-from baguan.storage.fingerprint import fingerprint
+from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
 from baguan.storage.outputs import Output
@@ -118,6 +119,10 @@ class OutputJob(Job):
     version: ClassVar[int] = 1
     # The keys of the config by which `plan` explains a rerun. They explain; `inputs` decide.
     setting_keys: Sequence[str] = ()
+    # The packages, besides its own, whose code makes the result.
+    uses: ClassVar[tuple[str, ...]] = ()
+    # Set by `--redo`.
+    revision: str | None = None
 
     def __init__(
         self, root: Folder, stage: Stage, subject: str = "", inherited: tuple[str, Output] | None = None
@@ -142,7 +147,12 @@ class OutputJob(Job):
     def decided_by(self) -> dict[str, Any]:
         if self.inherited:
             return (self.output.manifest() or {})["inputs"]
-        return {"job": self.name, "version": self.version, **self.inputs()}
+        revision = {"revision": self.revision} if self.revision else {}
+        return {"job": self.name, "version": self.version, **revision, **self.inputs()}
+
+    @property
+    def code(self) -> tuple[str, ...]:
+        return (type(self).__module__.rpartition(".")[0], *self.uses)
 
     @cached_property
     def place(self) -> str:
@@ -180,9 +190,20 @@ class OutputJob(Job):
             output.begin()
             (build or self.build)(reporter)
             self.lease.check()
-            output.commit(self.decided_by)
+            output.commit(self.decided_by, source_digests(*self.code))
             self.checkpoints.folder.delete_all()
         return True
+
+
+@cache
+def source_digests(*packages: str) -> dict[str, str]:
+    """Of their files, by their paths in the checkout."""
+    return {
+        f"{package.removeprefix('baguan.').replace('.', '/')}/{file.name}": digest_bytes(file.read_bytes())
+        for package in packages
+        for file in resources.files(package).iterdir()
+        if file.name.endswith((".py", ".html"))
+    }
 
 
 def listed(words: Sequence[str], most: int = 4) -> str:

@@ -9,6 +9,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+def added(default: Any, description: str = "", **more: Any) -> Any:
+    """A field that is newer than the first release. At its default it is not dumped, so older fingerprints hold."""
+    return Field(default, description=description, exclude_if=lambda value: value == default, **more)
+
+
 class SsdSettings(Settings):
     path: str = Field(description="A folder on each node's own disk; it may hold a variable such as $TMPDIR.")
     gb: PositiveFloat = Field(description="The most that a node keeps there.")
@@ -55,6 +60,9 @@ class Runtime(Settings):
     )
     compile: bool | Literal["auto"] = Field("auto", description="`torch.compile` for the blocks; `auto`: on GPUs.")
     recompute: bool = Field(False, description="The forecaster keeps far less memory, for a third more work.")
+    trust_code: bool | list[str] = Field(
+        False, description="Run the network that a stored model brings. A list allows those with these digests."
+    )
 
 
 def as_list(value: Any) -> Any:

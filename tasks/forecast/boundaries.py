@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from baguan.models.forcing import boundary_mask
 from baguan.storage.errors import BaguanError
@@ -26,7 +25,6 @@ from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.model.exported import open_exported
 from baguan.tasks.model.fitness import Fitness
 from baguan.tasks.model.holes import completed, interpolated_with_holes
-from baguan.tasks.model.rollout import Forcing
 from baguan.tasks.model.routes import mean_of
 
 # The last step of IFS forecasts from 00 and 12 UTC, and of those in between.
@@ -65,25 +63,31 @@ class Boundary:
     runtime: Runtime
     reporter: Reporter
 
-    def forcing_from(self, driver: Any) -> tuple[Forcing, str]:
-        """The states at the boundary, and a label that says what they are. Without a `driver`, the source's own."""
+    def resolved(self, driver: Any) -> tuple[Any, np.ndarray, str]:
+        """What gives the boundary, with its `states` and label. Without a `driver` it is the source's own forecasts
+        or, in hindsight, its analyses, for which it is None."""
         own = driver or default_driver(self.conditions.settings)
+        files = isinstance(own, ForecastFilesSettings)
         try:
-            states, label = self._forecast(own) if own else self._analyses()
+            opened = self._opened(own.paths) if files else own
+            return opened, *(self.states(opened) if own else self._analyses())
         except NotPublished as unpublished:
-            if driver or not isinstance(own, ForecastFilesSettings):
+            if driver or not files:
                 raise
             if (self.conditions.latest() or 0) < self.times[-1]:
                 raise NotPublished(
                     f"{unpublished} This model needs a forecast at its boundary: give `--boundary`."
                 ) from None
-            states, label = self._analyses()
+        return None, *self._analyses()
+
+    def whole(self, states: np.ndarray, label: str) -> np.ndarray:
+        """(times, inputs, rows, cols), refused if the boundary has a hole."""
         grid, cure = self.conditions.grid, "Mend it, or give another with `--boundary` or `boundary.forecasts`."
         boundary = boundary_mask(grid.shape, self.width).numpy()
         for time, state in zip(self.times, states, strict=True):
             what = f"At +{time - self.start} h the boundary, from {label},"
             completed(state, self.conditions.inputs, self.valid, grid, what, cure, boundary)
-        return lambda times: torch.from_numpy(states[[self.times.index(int(times[0]))]]), label
+        return states
 
     def _analyses(self) -> tuple[np.ndarray, str]:
         if (self.conditions.latest() or 0) < self.times[-1]:
@@ -95,12 +99,13 @@ class Boundary:
         self.reporter.warn("The boundary comes from analyses. That is hindsight, and a best case.")
         return self.conditions.series(self.times, self.reporter).read(self.times), "analyses (best case)"
 
-    def _forecast(self, driver: Any) -> tuple[np.ndarray, str]:
+    def states(self, driver: Any) -> tuple[np.ndarray, str]:
+        """(times, inputs, rows, cols), and a label that says what they are."""
         states = np.empty((len(self.times), len(self.conditions.inputs), *self.conditions.grid.shape), np.float32)
         if isinstance(driver, DrivingModelSettings):
             return states, self._from_model(driver.path, states)
-        if isinstance(driver, ForecastFilesSettings):
-            self._from_files(driver.paths, states)
+        if isinstance(driver, ForecastFiles):
+            self._from_files(driver, states)
             return states, "a forecast from files"
         self._from_open_data(driver, states)
         return states, "the IFS forecast of ECMWF open data"
@@ -120,16 +125,14 @@ class Boundary:
                     field, inventory.grid, self.conditions.grid, self.valid[index]
                 )
 
-    def _from_files(self, patterns: Sequence[str], states: np.ndarray) -> None:
+    def _opened(self, patterns: Sequence[str]) -> ForecastFiles:
         paths = [path for pattern in patterns for path in matching(pattern)]
-        files = ForecastFiles(paths, self.conditions.context.recogniser).of(self.start)
+        return ForecastFiles(paths, self.conditions.context.recogniser, f"The files at {', '.join(patterns)} have")
+
+    def _from_files(self, forecasts: ForecastFiles, states: np.ndarray) -> None:
+        files = forecasts.of(self.start)
         inventory = Inventory(files, reading_grid(files, self.conditions.grid, "The boundary's forecast"))
-        self._read(
-            inventory,
-            dict.fromkeys(self.conditions.inputs, self.times),
-            states,
-            f"The files at {', '.join(patterns)} have",
-        )
+        self._read(inventory, dict.fromkeys(self.conditions.inputs, self.times), states, forecasts.subject)
 
     def _from_open_data(self, settings: OpenDataSettings, states: np.ndarray) -> None:
         if self.times[-1] - self.start > (last := _OPEN_DATA_HOURS.get(self.start % 12, 0)) or any(
@@ -168,7 +171,7 @@ class Boundary:
             if wrong:
                 raise BaguanError(f"The driving model {path} {problem}. Choose another.")
         inputs = [channel for channel in about.channels if not channel.variable.output_only]
-        outer = InitialConditions(onto(conditions.settings, about.grid), about.grid, inputs, conditions.context)
+        outer = conditions.on(about.grid, inputs)
         ensemble, catalogue = model.ensemble(self.runtime), conditions.context.recogniser.catalogue
         fitness = Fitness.of(
             ensemble.models[min(model.files)], about.channels, about.grid, catalogue, f"The driving model {path}"

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 
 from baguan.storage.archive import Archive
 from baguan.storage.errors import BaguanError
+from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Times, describe_times, format_time, now
@@ -19,10 +21,18 @@ from baguan.tasks.ingest.refresh import Refresh
 from baguan.tasks.ingest.source import SourceContext
 from baguan.tasks.ingest.sources import open_source
 from baguan.tasks.ingest.stage import Ingest, wanted_fields
+from baguan.tasks.ingest.unarchived import Fields
 
 
 class NotPublished(BaguanError):
     """It may still come."""
+
+
+class Analyses(Protocol):
+    def read(self, times: Times) -> np.ndarray:
+        """(times, inputs, rows, cols)."""
+
+    def digest(self) -> str: ...
 
 
 def onto(settings: Any, grid: Grid) -> Any:
@@ -53,6 +63,10 @@ class InitialConditions:
         if not (context := self.context).read_only:
             return context
         return replace(context, root=Folder(str(context.scratch)), read_only=False, project=None)
+
+    def on(self, grid: Grid, inputs: Sequence[Channel]) -> "InitialConditions":
+        """The same source, for another model."""
+        return InitialConditions(onto(self.settings, grid), grid, inputs, self.context)
 
     def _fillable(self, channels: Sequence[Channel], times: Times, tolerant: bool = False) -> Ingest:
         """A read-only root still serves the times that it holds."""
@@ -99,7 +113,7 @@ class InitialConditions:
         )
         return max([*found, *filter(None, [next(stored, None)])], default=None)
 
-    def series(self, times: Times, reporter: Reporter, channels: Sequence[Channel] | None = None) -> Series:
+    def series(self, times: Times, reporter: Reporter, channels: Sequence[Channel] | None = None) -> Analyses:
         """The model's inputs, or these `channels`, at `times`. Raises unless it has them all."""
         try:
             ingest = self._fillable(channels or self.inputs, times)
@@ -140,3 +154,49 @@ class InitialConditions:
             f"The {self.context.role} source has no analysis from the last {max_age_hours} hours. "
             + (cure if latest < now() - max_age_hours else "Try again later.")
         )
+
+
+@dataclass(frozen=True)
+class _GivenAnalyses:
+    fields: Fields
+    channels: Sequence[Channel]
+    times: Times
+
+    def read(self, times: Times) -> np.ndarray:
+        return self.fields.read(self.channels, times)
+
+    def digest(self) -> str:
+        return fingerprint([digest_bytes(self.read([time]).tobytes()) for time in self.times])
+
+
+@dataclass(frozen=True)
+class GivenConditions(InitialConditions):
+    """`settings` is `Unarchived` data, which is read in place."""
+
+    max_lead_hours: int = 0
+
+    @cached_property
+    def _fields(self) -> Fields:
+        return Fields(self.settings.files, self.grid, self.settings.what)
+
+    def on(self, grid: Grid, inputs: Sequence[Channel]) -> InitialConditions:
+        return replace(self, grid=grid, inputs=inputs)
+
+    def latest(self) -> int:
+        times = self._fields.times(self.inputs)
+        return max([time for time in times if time % self.context.step_hours == 0] or times)
+
+    def newest(self, max_age_hours: int, reporter: Reporter) -> int:
+        return self.latest()
+
+    def series(self, times: Times, reporter: Reporter, channels: Sequence[Channel] | None = None) -> Analyses:
+        for channel in self.inputs:
+            if absent := [time for time in times if not self._fields.has(channel, time)]:
+                self._fields.read([channel], absent)
+            lead = max(self._fields.lead(channel, time) for time in times)
+            if lead > self.max_lead_hours and not channel.variable.accumulation_hours:
+                raise BaguanError(
+                    f"{self.settings.what} has forecasts, not analyses, of {channel.name}. If they are to stand in "
+                    f"for them, give `max_lead_hours={lead}`."
+                )
+        return _GivenAnalyses(self._fields, self.inputs, times)

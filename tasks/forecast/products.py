@@ -3,12 +3,13 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import netCDF4
 import numpy as np
+import zarr
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
@@ -37,8 +38,7 @@ def is_forecast(path: Path) -> bool:
     if path.is_file():
         with contextlib.suppress(OSError), netCDF4.Dataset(path) as file:
             return "baguan_model" in file.ncattrs()
-    has_start = (path / "forecast_reference_time" / "zarr.json").exists()
-    return has_start and "baguan_model" in (path / "zarr.json").read_text(encoding="utf-8")
+    return (path / "zarr.json").exists() and "baguan_model" in zarr.open_group(path, mode="r").attrs
 
 
 class ProductWriter:
@@ -51,6 +51,14 @@ class ProductWriter:
         rows, cols = (positions.round().astype(int) for positions in grid.positions_of(self.grid))
         self._window = (..., rows[:, None], cols % grid.cols) if product.area else (...,)
 
+    def select(self, states: np.ndarray) -> np.ndarray:
+        """From the model's (..., channels, rows, cols) to the product's variables and area."""
+        return self.selection(np.asarray(states[self._window]))
+
+    def selected(self, forecast: Forecast, states: States) -> tuple[Forecast, States]:
+        chosen = ((lead, self.select(state)) for lead, state in states)
+        return replace(forecast, channels=self.selection.channels, grid=self.grid), chosen
+
     def write(self, path: Path, forecast: Forecast, states: States) -> None:
         kind = self.product.format
         if (forecast.members and kind not in ("nc", "zarr")) or (
@@ -61,15 +69,20 @@ class ProductWriter:
             )
         if self.product.sites and path.exists() and path.samefile(self.product.sites):
             raise BaguanError(f"{path} is the list of sites. Choose another `--out`.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-            unfinished = Path(folder) / path.name
+        with appearing_whole(path) as unfinished:
             if self.sites is not None:
                 write_sites(unfinished, forecast, states, self.sites, self.product.variables, self.product.hourly)
             else:
-                chosen = ((lead, self.selection(np.asarray(state[self._window]))) for lead, state in states)
                 write = {"nc": write_netcdf, "zarr": write_zarr, "grib2": write_grib2}[kind]
-                write(unfinished, replace(forecast, channels=self.selection.channels, grid=self.grid), chosen)
-            if path.is_dir():
-                shutil.move(path, Path(folder) / "replaced")
-            unfinished.replace(path)
+                write(unfinished, *self.selected(forecast, states))
+
+
+@contextlib.contextmanager
+def appearing_whole(path: Path) -> Iterator[Path]:
+    """Gives a place for a file or folder, which replaces `path` once it is written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        yield (unfinished := Path(folder) / path.name)
+        if path.is_dir():
+            shutil.move(path, Path(folder) / "replaced")
+        unfinished.replace(path)

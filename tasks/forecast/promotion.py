@@ -28,10 +28,11 @@ class Promotions:
     def owner(self) -> str | None:
         return (self.folder.read_json(_HISTORY) or {}).get("config")
 
-    def location(self) -> str:
+    def location(self, model_id: str | None = None) -> str:
+        """By default of the one in use."""
         if not (history := self.history()):
             raise BaguanError("No model has been promoted for this config. `baguan promote` pins one.")
-        return self.folder.locate(f"models/{history[-1]}.zip")
+        return self.folder.locate(f"models/{model_id or history[-1]}.zip")
 
     def promote(self, model_id: str, exported: Path, owner: str) -> None:
         with Lease(self.folder / "leases" / "promotion"):

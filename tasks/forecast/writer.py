@@ -14,11 +14,52 @@ import xarray as xr
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import to_datetime, to_datetime64, to_hours
-from baguan.storage.variables import Channel
+from baguan.storage.variables import Channel, Variable
 from baguan.storage.zarr_layout import COORDINATE_ATTRIBUTES, consolidate
 
 # Each lead in hours, and its state (channels, rows, cols).
 States = Iterable[tuple[int, np.ndarray]]
+
+
+def levels_of(channels: Sequence[Channel]) -> list[int]:
+    return sorted({channel.level for channel in channels if channel.level})
+
+
+def by_variable(channels: Sequence[Channel], states: np.ndarray) -> Iterator[tuple[Variable, np.ndarray]]:
+    """From (..., channels, rows, cols) to each variable's (..., rows, cols), or (..., levels, rows, cols) with NaN
+    on the levels that only other variables have."""
+    levels = levels_of(channels)
+    for variable in {channel.variable.name: channel.variable for channel in channels}.values():
+        own = {c.level: index for index, c in enumerate(channels) if c.variable.name == variable.name}
+        if None in own:
+            yield variable, states[..., own[None], :, :]
+        else:
+            absent = np.full_like(states[..., 0, :, :], np.nan)
+            yield (
+                variable,
+                np.stack([states[..., own[at], :, :] if at in own else absent for at in levels], axis=-3),
+            )
+
+
+def spatial_coordinates(channels: Sequence[Channel], grid: Grid, members: int | None) -> dict[str, Any]:
+    axes = {
+        "level": np.array(levels_of(channels), np.int32),
+        "latitude": grid.latitudes,
+        "longitude": grid.longitudes,
+    }
+    coordinates = {name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items() if len(axis)}
+    return coordinates | (
+        {"member": ("member", np.arange(members), {"standard_name": "realization"})} if members else {}
+    )
+
+
+def dimensions_of(variable: Variable, members: int | None) -> tuple[str, ...]:
+    return (*["member"] * bool(members), *["level"] * variable.on_levels, "latitude", "longitude")
+
+
+def padded(members: np.ndarray, count: int) -> np.ndarray:
+    """Along the first axis, with NaN for the members that a lead lacks."""
+    return np.concatenate([members, np.full((count - len(members), *members.shape[1:]), np.nan, np.float32)])
 
 
 @dataclass(frozen=True)
@@ -33,63 +74,52 @@ class Forecast:
     mean_hours: int = 0
     # The input channels at the start.
     initial: Callable[[], np.ndarray] | None = None
+    is_analysis: bool = False
 
     def dataset(self, lead: int, state: np.ndarray) -> xr.Dataset:
-        """One time. A variable is NaN on levels that only others have, and for members that a lead lacks."""
-        levels = sorted({channel.level for channel in self.channels if channel.level})
-        variables: dict[str, xr.Variable] = {}
-        for index, channel in enumerate(self.channels):
-            variable, optional = channel.variable, {"member": self.members, "level": channel.level and len(levels)}
-            sizes = {"time": 1, **{name: size for name, size in optional.items() if size}}
-            if variable.name not in variables:
-                empty = np.full((*sizes.values(), *self.grid.shape), np.nan, np.float32)
-                attributes = variable.attributes() | ({"cell_methods": "time: mean"} if self.mean_hours else {})
-                variables[variable.name] = xr.Variable((*sizes, "latitude", "longitude"), empty, attributes)
-            place = {
-                "time": 0,
-                "member": slice(len(state)),
-                "level": levels.index(channel.level) if channel.level else 0,
-            }
-            variables[variable.name].data[tuple(place[name] for name in sizes)] = state[..., index, :, :]
-        axes = {
-            "time": _moments([self.start + lead]),
-            **({"level": np.array(levels, np.int32)} if levels else {}),
-            "latitude": self.grid.latitudes,
-            "longitude": self.grid.longitudes,
+        """One time, from the `state` (channels, rows, cols) that is `lead` hours after the start."""
+        means = {"cell_methods": "time: mean"} if self.mean_hours else {}
+        variables = {
+            one.name: xr.Variable(
+                ("time", *dimensions_of(one, self.members)), fields[None], one.attributes() | means
+            )
+            for one, fields in by_variable(self.channels, padded(state, self.members) if self.members else state)
         }
-        coordinates: dict[str, Any] = {
-            name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items()
+        time = moments([self.start + lead])
+        coordinates: dict[str, Any] = {"time": ("time", time, COORDINATE_ATTRIBUTES["time"])}
+        coordinates |= spatial_coordinates(self.channels, self.grid, self.members)
+        of_a_forecast = {
+            "forecast_reference_time": ((), moments(self.start), {"standard_name": "forecast_reference_time"}),
+            "forecast_period": ("time", [lead], {"standard_name": "forecast_period", "units": "hours"}),
         }
-        coordinates["forecast_reference_time"] = (
-            (),
-            _moments(self.start),
-            {"standard_name": "forecast_reference_time"},
-        )
-        coordinates["forecast_period"] = ("time", [lead], {"standard_name": "forecast_period", "units": "hours"})
-        if self.members:
-            coordinates["member"] = ("member", np.arange(self.members), {"standard_name": "realization"})
+        coordinates |= {} if self.is_analysis else of_a_forecast
         for name, variable in {channel.variable.name: channel.variable for channel in self.channels}.items():
-            own = ["forecast_reference_time", "forecast_period"]
+            own = [] if self.is_analysis else list(of_a_forecast)
             # Periods differ between variables, so each length has a time coordinate of its own to carry the bounds.
             if hours := self.mean_hours or variable.accumulation_hours:
                 own.append(clock := f"time_{hours}h")
                 about = {"long_name": f"End of the {hours}-hour period", "bounds": f"{clock}_bounds"}
-                coordinates[clock] = ("time", axes["time"], about)
+                coordinates[clock] = ("time", time, about)
                 coordinates[f"{clock}_bounds"] = (
                     ("time", "bounds"),
-                    _moments([[self.start + lead - hours, self.start + lead]]),
+                    moments([[self.start + lead - hours, self.start + lead]]),
                 )
-            variables[name].encoding["coordinates"] = " ".join(own)
+            variables[name].encoding["coordinates"] = " ".join(own) or None
         return xr.Dataset(variables, coordinates, {"Conventions": "CF-1.11", **self.attributes})
 
 
-def _moments(times: Any) -> np.ndarray:
+def moments(times: Any) -> np.ndarray:
     return to_datetime64(times).astype("datetime64[ns]")
 
 
 def _clocks(dataset: xr.Dataset, start: int) -> dict[Hashable, dict[str, Any]]:
     names = [name for name, axis in dataset.coords.items() if axis.dtype.kind == "M" and "time" in axis.dims]
     return {name: {"units": f"hours since {to_datetime(start)}", "dtype": "int64"} for name in names}
+
+
+def gathered(forecast: Forecast, states: States) -> xr.Dataset:
+    """In memory, as its file would open."""
+    return xr.concat([forecast.dataset(*one) for one in states], "time", coords="minimal", compat="override")
 
 
 def write_zarr(path: Path, forecast: Forecast, states: States) -> None:
@@ -101,7 +131,7 @@ def write_zarr(path: Path, forecast: Forecast, states: States) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     """The NetCDF library loses the system's reason for a failed write, or calls it a lack of permission."""
     try:
         yield
@@ -118,10 +148,10 @@ def write_netcdf(path: Path, forecast: Forecast, states: States) -> None:
         if index == 0:
             for data in dataset.data_vars.values():
                 data.encoding |= {"zlib": True, "complevel": 1}
-            with _explained(path):
+            with explained(path):
                 dataset.to_netcdf(path, unlimited_dims=["time"], encoding=_clocks(dataset, forecast.start))
             continue
-        with _explained(path), netCDF4.Dataset(path, "a") as file:
+        with explained(path), netCDF4.Dataset(path, "a") as file:
             for name, one in dataset.variables.items():
                 if "time" in one.dims:
                     file[str(name)][index] = (

@@ -14,34 +14,33 @@ import torch
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
-from baguan.storage.periods import ORIGIN, format_time, parse_time
-from baguan.storage.variables import CATALOGUE, Channel
+from baguan.storage.periods import format_time
+from baguan.storage.series import Series
+from baguan.storage.variables import Channel
 from baguan.tasks.config.loading import checked, default_runtime, normalised
 from baguan.tasks.config.yaml_text import parse_yaml
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.settings import Settings
-from baguan.tasks.core.stages import Stage
+from baguan.tasks.forecast.hindcast import hindcast_of, is_range, parse_starts
 from baguan.tasks.forecast.initial import InitialConditions, onto
 from baguan.tasks.forecast.making import Forecasting, attributes_of, checked_states
 from baguan.tasks.forecast.products import ProductWriter, format_of
-from baguan.tasks.forecast.promotion import Promotions, require_none_lost
 from baguan.tasks.forecast.settings import DriverSettings, OperationsSettings, Product
 from baguan.tasks.forecast.writer import Forecast, States
 from baguan.tasks.graph.destinations import require_harmless
-from baguan.tasks.graph.orphans import orphaned_model
+from baguan.tasks.graph.models import PROMOTED, chosen_model, promotions_of, trained_model
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.settings import FilesSettings
 from baguan.tasks.ingest.source import SourceContext, no_secret
 from baguan.tasks.ingest.sources import KINDS, AnySourceSettings
-from baguan.tasks.model.exported import FinishedModel, is_exported, open_exported
+from baguan.tasks.model.custom import require_trusted
+from baguan.tasks.model.exported import FinishedModel, is_exported
 from baguan.tasks.model.fitness import Fitness
 from baguan.tasks.model.rollout import Forcing, rollout
-from baguan.tasks.model.routes import Pruning
 from baguan.tasks.statistics.fortnights import FORTNIGHT_HOURS, Fortnights
 from baguan.tasks.training.baguan_stages import RegionalJob
 
-PROMOTED = "promoted"
 _LONGEST_LEAD_DAYS = 366
 
 
@@ -55,15 +54,17 @@ class Options:
     downstream: str | None = None
     members: bool = False
     product: dict[str, Any] = field(default_factory=dict)
+    every: str = "12h"
+    trust_code: bool = False
 
 
-def parse_lead(text: str, step_hours: int) -> int:
+def parse_lead(text: str, step_hours: int, option: str = "--lead") -> int:
     """In hours, from `72h`, `3d` or `72`."""
     match = re.fullmatch(r"(\d{1,6}) *([hd]?)", text.strip().lower())
     hours = int(match[1]) * (24 if match[2] == "d" else 1) if match else 0
     if not 0 < hours <= 24 * _LONGEST_LEAD_DAYS or hours % step_hours:
         raise BaguanError(
-            f"`--lead {text}` must be a multiple of {step_hours} hours up to {_LONGEST_LEAD_DAYS} days, "
+            f"`{option} {text}` must be a multiple of {step_hours} hours up to {_LONGEST_LEAD_DAYS} days, "
             "such as 72h or 3d."
         )
     return hours
@@ -72,12 +73,10 @@ def parse_lead(text: str, step_hours: int) -> int:
 def _start(init: str, conditions: InitialConditions, max_age_hours: int, reporter: Reporter) -> int:
     if init.strip().lower() == "latest":
         return conditions.newest(max_age_hours, reporter)
-    if (start := parse_time(init)) % conditions.context.step_hours or start < ORIGIN:
-        raise BaguanError(f"`--init {init}` must be at 00, 06, 12 or 18 UTC, in 1940 or later.")
-    return start
+    return parse_starts(init, 1, conditions.context.step_hours)[0]
 
 
-def _inputs(channels: Sequence[Channel]) -> list[Channel]:
+def inputs_among(channels: Sequence[Channel]) -> list[Channel]:
     return [channel for channel in channels if not channel.variable.output_only]
 
 
@@ -87,32 +86,18 @@ def initial_conditions(
     """From `settings`, or else the config's `initial` source, or else the one that the model was trained on."""
     config = pipeline.config
     if chosen := settings or config.initial:
-        return InitialConditions(onto(chosen, grid), grid, _inputs(channels), pipeline.context(role))
+        return InitialConditions(onto(chosen, grid), grid, inputs_among(channels), pipeline.context(role))
     if not (trained_on := getattr(config, config.forecast_role)):
         raise BaguanError("There is no source to start from. Add `initial`, or give `--from`.")
-    return InitialConditions(trained_on, grid, _inputs(channels), pipeline.context(config.forecast_role))
+    return InitialConditions(trained_on, grid, inputs_among(channels), pipeline.context(config.forecast_role))
 
 
-def trained_model(pipeline: Pipeline, downstream: str | None = None) -> FinishedModel:
-    if obstacle := pipeline.obstacle(Stage.ROLLOUT):
-        raise BaguanError(f"A forecaster needs {obstacle}. Add it, and train one with `baguan run`.")
-    if not downstream and (orphan := orphaned_model(pipeline)):
-        return orphan
-    recipe = pipeline.recipe
-    if not (jobs := recipe.downstream(downstream) if downstream else list(recipe.forecaster.jobs.values())):
-        raise BaguanError(
-            f"There is no {downstream} model. It needs `recipe: baguan`, and a place in `baguan.downstream`."
-        )
-    if any(job.state() != "done" for job in jobs):
-        raise BaguanError("There is no finished forecaster for these settings and data. `baguan run` trains it.")
-    pruning = Pruning() if downstream else recipe.forecaster.pruning
-    return FinishedModel({job.architecture.lead_hours: job.output for job in jobs}, pruning)
-
-
-def _promotions(pipeline: Pipeline) -> Promotions:
-    if not (promotions := Promotions(pipeline.root, pipeline.project.name)).history():
-        require_none_lost(pipeline.root, pipeline.project)
-    return promotions
+def scratch_context(model: FinishedModel, scratch: Path) -> SourceContext:
+    """For a model without a config."""
+    recogniser = Recogniser(model.catalogue())
+    return SourceContext(
+        "initial", Folder(str(scratch)), scratch / "raw", recogniser, {}, min(6, *model.files), no_secret
+    )
 
 
 def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -> Forecasting:
@@ -123,9 +108,16 @@ def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -
         raise BaguanError(
             "`--downstream` takes its models and its data from a config. Drop `--model` and `--from`."
         )
+    downstream = pipeline and options.downstream and trained_model(pipeline, options.downstream)
+    model, runtime = (
+        downstream or chosen_model(pipeline, options.model),
+        pipeline.config.runtime if pipeline else default_runtime(),
+    )
+    # Only the user's own `promote` pins a model, and it has asked for this already.
+    if options.trust_code or options.model == PROMOTED:
+        runtime = runtime.model_copy(update={"trust_code": True})
+    require_trusted(model.about.architecture.network.custom, runtime)
     if pipeline:
-        location = _promotions(pipeline).location() if options.model == PROMOTED else options.model
-        model = open_exported(location) if location else trained_model(pipeline, options.downstream)
         about, config = model.about, pipeline.config
         conditions = initial_conditions(pipeline, about.grid, about.channels, source)
         if isinstance(source, FilesSettings):  # An archive would fill their gaps from the files of another day.
@@ -139,29 +131,22 @@ def forecasting_of(pipeline: Pipeline | None, options: Options, scratch: Path) -
             )
         if pipeline.read_only:
             conditions = replace(conditions, context=replace(conditions.context, scratch=scratch))
-        return Forecasting(model, conditions, driver or config.boundary.forecasts, config.runtime)
-    if not options.model or options.model == PROMOTED:
-        raise BaguanError("Give a CONFIG, or an exported model with `--model FILE`.")
-    model = open_exported(options.model)
-    about, usual = model.about, checked(Origins, options.model, **model.notes.get("origins", {}))
+        return Forecasting(model, conditions, driver or config.boundary.forecasts, runtime)
+    about, usual = model.about, checked(Origins, "the model", **model.notes.get("origins", {}))
     if not (settings := source or usual.initial):
         raise BaguanError(
             "Say where to start from with `--from`: a file, a folder, or a source such as `opendata`."
         )
-    recogniser = Recogniser(
-        CATALOGUE | {c.variable.name: c.variable for c in about.channels if c.variable.name not in CATALOGUE}
+    conditions = InitialConditions(
+        onto(settings, about.grid), about.grid, inputs_among(about.channels), scratch_context(model, scratch)
     )
-    context = SourceContext(
-        "initial", Folder(str(scratch)), scratch / "raw", recogniser, {}, min(6, *model.files), no_secret
-    )
-    conditions = InitialConditions(onto(settings, about.grid), about.grid, _inputs(about.channels), context)
-    return Forecasting(model, conditions, driver or (None if source else usual.forecasts), default_runtime())
+    return Forecasting(model, conditions, driver or (None if source else usual.forecasts), runtime)
 
 
 def make_forecast(
     pipeline: Pipeline | None, init: str, lead: str, out: Path, reporter: Reporter, options: Options | None = None
 ) -> int:
-    """Returns its start."""
+    """One forecast, or for a range of starts a hindcast. Returns the first start."""
     options = options or Options()
     product = checked(Product, "the options", format=format_of(out), **options.product)
     inputs = {
@@ -196,6 +181,17 @@ def _write_forecast(
         about = forecasting.model.about
         operations = pipeline.config.operations if pipeline else OperationsSettings()
         writer = ProductWriter(product, about.channels, about.grid)
+        if is_range(init):
+            if options.downstream or product.format not in ("zarr", "nc"):
+                raise BaguanError(
+                    f"`--init {init}` is a hindcast, which the forecaster writes to .zarr or .nc. Choose such an "
+                    "`--out`, or one start such as 2024-03-01T00."
+                )
+            step = forecasting.conditions.context.step_hours
+            starts = parse_starts(init, parse_lead(options.every, step, "--every"), step)
+            hours = parse_lead(lead, min(forecasting.model.files))
+            hindcast_of(forecasting, starts, hours, writer, options.members, reporter).write(out, reporter)
+            return starts[0]
         hours = 0 if options.downstream == "subseasonal" else parse_lead(lead, min(forecasting.model.files))
         start, forcing = _start(init, forecasting.conditions, operations.max_age_hours, reporter), None
         if pipeline and options.downstream == "subseasonal":
@@ -236,9 +232,9 @@ def _fortnights(
         raise BaguanError("A subseasonal forecast starts at 00 or 12 UTC.")
     about, models = forecasting.model.about, forecasting.model.ensemble(forecasting.runtime).models
     before = np.arange(start - FORTNIGHT_HOURS + 6, start + 1, 6)
-    series = Fortnights.of(
-        pipeline.recipe.statistics, forecasting.conditions.series(before, reporter, pipeline.channels)
-    )
+    analyses = forecasting.conditions.series(before, reporter, pipeline.channels)
+    assert isinstance(analyses, Series)
+    series = Fortnights.of(pipeline.recipe.statistics, analyses)
     moments = pipeline.recipe.statistics.normalisation[:2]
     fitness = Fitness.of(
         models[min(models)], about.channels, about.grid, pipeline.config.catalogue(), moments=moments
@@ -258,7 +254,7 @@ def _fortnights(
 
 def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:
     """With the promoted model if there is one, and without `out` to a NetCDF file under the root. Returns where."""
-    options = Options(model=PROMOTED if _promotions(pipeline).history() else None)
+    options = Options(model=PROMOTED if promotions_of(pipeline).history() else None)
     if out:
         make_forecast(pipeline, init, lead, Path(out), reporter, options)
         return str(Path(out).resolve())

@@ -62,7 +62,7 @@ class Pipeline:
         self.periods = config.periods.parsed()
         self.channels, self.uses = config.channels(), Uses(self.project.folder(self.root))
         self.recipe: Recipe = import_module(f"{__package__}.recipes.{config.recipe}").Recipe(
-            self.config, self.root, self.ingest_of
+            self.config, self.root, self.project.revisions, self.ingest_of
         )
 
     def secret(self, name: str) -> dict[str, str]:
@@ -171,6 +171,9 @@ class Pipeline:
 
     def jobs(self, stage: Stage) -> list[Job]:
         return [job for wave in self.waves(stage) for job in wave]
+
+    def is_done(self, stages: Sequence[Stage]) -> bool:
+        return all(job.state() == "done" for stage in stages for job in self.jobs(stage))
 
     def outputs(self, until: Stage | None = None) -> dict[str, str | None]:
         """Where each output is or will be. A path is None until the inputs that decide it exist."""

@@ -14,7 +14,7 @@ from baguan.tasks.core.jobs import Job
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.pipeline import Pipeline
-from baguan.tasks.graph.reasons import reason_for
+from baguan.tasks.graph.reasons import other_code, reason_for
 from baguan.tasks.graph.stages.ingest import check_operability
 
 # Estimates of disk space are good to about 30%, so only a need that is beyond doubt stops a run.
@@ -52,7 +52,12 @@ def plan_of(pipeline: Pipeline) -> dict[str, Any]:
     reasons = {job: reason_for(job, pipeline.config, pipeline.uses) for job in unfinished}
     return {
         "tasks": [
-            {"stage": job.stage.value, "name": job.name, "state": state, "reason": reasons.get(job)}
+            {
+                "stage": job.stage.value,
+                "name": job.name,
+                "state": state,
+                "reason": reasons.get(job) or other_code(job),
+            }
             for job, state in states.items()
         ],
         "outputs": pipeline.outputs(),

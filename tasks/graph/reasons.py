@@ -6,7 +6,9 @@ from typing import Any
 from baguan.storage.errors import NotReady, Unfinished
 from baguan.storage.usage import Uses
 from baguan.tasks.config.schema import Config
-from baguan.tasks.core.jobs import Job, OutputJob, PartitionJob, listed
+from baguan.tasks.core.jobs import Job, OutputJob, PartitionJob, listed, source_digests
+
+OTHER_CODE = "made by other code"
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -28,6 +30,8 @@ def settings_of(job: OutputJob, config: Config) -> dict[str, Any]:
 
 
 def _change(key: str, old: Any, new: Any) -> str:
+    if ".files." in key or key.endswith(".installed"):
+        return f"the source of {key.removesuffix('.installed').partition('.files.')[0]} changed"
     values = f" from {json.dumps(old)} to {json.dumps(new)}"
     return f"{key} changed{values if len(values) < 70 else ''}"
 
@@ -41,6 +45,17 @@ def reason_for(job: Job, config: Config, uses: Uses) -> str:
         return _output_reason(job, config, uses)
     except NotReady as error:
         return _waiting(error)
+
+
+def other_code(job: Job) -> str | None:
+    """For a job that is done: whether Baguan's own code for it has changed since."""
+    if not isinstance(job, OutputJob) or job.inherited:
+        return None
+    if (then := (job.output.manifest() or {}).get("code")) is None:
+        return f"{OTHER_CODE} (an earlier version)"
+    now = source_digests(*job.code)
+    changed = sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
+    return f"{OTHER_CODE} ({listed(changed)})" if changed else None
 
 
 def _waiting(error: NotReady) -> str:

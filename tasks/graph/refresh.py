@@ -3,7 +3,8 @@
 from baguan.storage.periods import ORIGIN, Period
 from baguan.tasks.forecast.cycles import CycleJob
 from baguan.tasks.forecast.promotion import own_promotions, require_none_lost
-from baguan.tasks.graph.forecast import PROMOTED, Options, forecasting_of
+from baguan.tasks.graph.forecast import Options, forecasting_of
+from baguan.tasks.graph.models import PROMOTED
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.verify.operational import OperationalScoreJob

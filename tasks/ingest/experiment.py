@@ -1,14 +1,18 @@
 """The data of one run: which channels, from which archives, in which periods."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
+from baguan.storage.outputs import Output
 from baguan.storage.periods import Period, Periods
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
+from baguan.tasks.core.jobs import OutputJob
 from baguan.tasks.core.settings import Runtime
+from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.stage import Ingest
 
 
@@ -24,6 +28,7 @@ class Experiment:
     coarse: Ingest | None
     seed: int
     runtime: Runtime
+    revisions: Mapping[str, str]
 
     @property
     def grid(self) -> Grid:
@@ -55,3 +60,11 @@ class Experiment:
 
     def real(self, period: Period) -> Series:
         return self.fine.series(self.channels, period)
+
+
+class ExperimentJob(OutputJob):
+    def __init__(
+        self, experiment: Experiment, stage: Stage, subject: str = "", inherited: tuple[str, Output] | None = None
+    ) -> None:
+        super().__init__(experiment.root, stage, subject, inherited)
+        self.experiment, self.revision = experiment, experiment.revisions.get(stage)

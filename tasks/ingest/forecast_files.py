@@ -84,7 +84,14 @@ def _readable(what: object) -> Iterator[None]:
         raise BaguanError(f"{what} cannot be read ({error}). Replace or remove it.") from None
 
 
-def _holders(location: Path | str, recogniser: Recogniser) -> list[_Grib | _Store]:
+def in_memory(dataset: xr.Dataset) -> RawFile:
+    """Not yet scanned. It is its owner's to close."""
+    return RawFile(Path("the data set"), "netcdf", None, "", Scan(), cf_axes.with_coordinates(dataset))
+
+
+def _holders(location: Path | str | xr.Dataset, recogniser: Recogniser) -> list[_Grib | _Store]:
+    if isinstance(location, xr.Dataset):
+        return [_Store(in_memory(location), recogniser)]
     if isinstance(location, str):
         store = open_store(location, True, RetrySettings())
         return [_Store(RawFile(Path(location.partition("://")[2]), "zarr", None, "", Scan(), store), recogniser)]
@@ -96,9 +103,15 @@ def _holders(location: Path | str, recogniser: Recogniser) -> list[_Grib | _Stor
 
 
 class ForecastFiles:
-    """`locations` are paths, or addresses of public zarr stores."""
+    """`locations` are paths, addresses of public zarr stores, or data sets."""
 
-    def __init__(self, locations: Iterable[Path | str], recogniser: Recogniser) -> None:
+    def __init__(
+        self,
+        locations: Iterable[Path | str | xr.Dataset],
+        recogniser: Recogniser,
+        subject: str = "The forecasts have",
+    ) -> None:
+        self.subject = subject
         self._holders = [holder for location in locations for holder in _holders(location, recogniser)]
         self._open: list[_Grib | _Store] = []
         self.starts = np.array(sorted(set[int]().union(*(holder.starts for holder in self._holders))), np.int64)

@@ -13,6 +13,7 @@ from typing import Any
 from baguan.storage.errors import BaguanError, require_format
 from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
+from baguan.storage.variables import CATALOGUE, Variable
 from baguan.tasks.core.settings import Runtime
 from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description, Stored, load_forecaster
 from baguan.tasks.model.routes import Ensemble, Pruning
@@ -25,11 +26,13 @@ _MOST_UNPACKED_RATIO = 20
 
 @dataclass(frozen=True)
 class FinishedModel:
-    """`files` are by lead. `notes` say where it came from, and where its forecasts usually start."""
+    """`files` are by lead. `notes` say where it came from, and where its forecasts usually start.
+    `downscalers` are its super-resolution models, by channel."""
 
     files: Mapping[int, Stored]
     pruning: Pruning
     notes: dict[str, Any] = field(default_factory=dict)
+    downscalers: Mapping[str, Stored] = field(default_factory=dict)
 
     @cached_property
     def id(self) -> str:
@@ -46,21 +49,29 @@ class FinishedModel:
     def ensemble(self, runtime: Runtime) -> Ensemble:
         return Ensemble({lead: load_forecaster(one, runtime) for lead, one in self.files.items()}, self.pruning)
 
+    def catalogue(self) -> dict[str, Variable]:
+        """With the variables that its config declared."""
+        return {channel.variable.name: channel.variable for channel in self.about.channels} | CATALOGUE
+
     def export(self, path: Path, extras: Mapping[str, bytes]) -> None:
         """Models carry no path of the machine that made them. The same model gives the same bytes."""
-        models = {}
         with zipfile.ZipFile(path, "w") as archive:
-            for lead, one in self.files.items():
-                description = {
-                    key: value for key, value in Description.of(one).stored.items() if key != "made_with"
-                }
-                files = {WEIGHTS: one.read(WEIGHTS), DESCRIPTION: json.dumps(description, indent=1).encode()}
-                models[lead] = {name: digest_bytes(data) for name, data in files.items()}
-                for name, data in files.items():
-                    _add(archive, f"{lead}h/{name}", data)
+            models = {lead: _add_model(archive, f"{lead}h", one) for lead, one in self.files.items()}
             contents = {"format": FORMAT_VERSION, "id": self.id, "models": models, "pruning": vars(self.pruning)}
+            contents["superres"] = {
+                name: _add_model(archive, f"superres/{name}", one) for name, one in self.downscalers.items()
+            }
             for name, data in {_CONTENTS: json.dumps(contents | self.notes, indent=1).encode(), **extras}.items():
                 _add(archive, name, data)
+
+
+def _add_model(archive: zipfile.ZipFile, folder: str, model: Stored) -> dict[str, str]:
+    """Returns the digests of its files."""
+    description = {key: value for key, value in Description.of(model).stored.items() if key != "made_with"}
+    files = {WEIGHTS: model.read(WEIGHTS), DESCRIPTION: json.dumps(description, indent=1).encode()}
+    for name, data in files.items():
+        _add(archive, f"{folder}/{name}", data)
+    return {name: digest_bytes(data) for name, data in files.items()}
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
@@ -93,12 +104,12 @@ def read_entry(location: str, name: str) -> bytes | None:
 @dataclass(frozen=True)
 class _Member:
     location: str
-    lead: int
+    folder: str
     digests: dict[str, str]
 
     def read(self, name: str) -> bytes:
         with _opened(self.location) as archive:
-            if digest_bytes(data := archive.read(f"{self.lead}h/{name}")) != self.digests[name]:
+            if digest_bytes(data := archive.read(f"{self.folder}/{name}")) != self.digests[name]:
                 raise ValueError(f"its {name} has changed")
         return data
 
@@ -118,9 +129,13 @@ def open_exported(location: str) -> FinishedModel:
         contents = json.loads(archive.read(_CONTENTS))
         require_format(contents.pop("format"), FORMAT_VERSION, location)
         files = {
-            int(lead): _Member(location, int(lead), digests) for lead, digests in contents.pop("models").items()
+            int(lead): _Member(location, f"{lead}h", digests) for lead, digests in contents.pop("models").items()
         }
-        model = FinishedModel(files, Pruning(**contents.pop("pruning")), contents)
+        downscalers = {
+            name: _Member(location, f"superres/{name}", digests)
+            for name, digests in contents.pop("superres", {}).items()
+        }
+        model = FinishedModel(files, Pruning(**contents.pop("pruning")), contents, downscalers)
         if contents.pop("id") != model.id:
             raise ValueError("its contents have changed")
     return model

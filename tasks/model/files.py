@@ -13,19 +13,21 @@ from baguan.models.baguan_hr import BaguanHR, BaguanHRShape
 from baguan.models.forcing import Insolation
 from baguan.models.forecaster import Forecaster, Reconstructor
 from baguan.models.interleaved import Interleaved, interleaved_indices
-from baguan.models.patches import PatchNetwork
+from baguan.models.network import Network
 from baguan.models.siamese import Baguan, BaguanShape
 from baguan.storage.errors import require_format
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
 from baguan.tasks.core.devices import on_device
 from baguan.tasks.core.settings import Runtime
+from baguan.tasks.model.custom import CustomNetwork, require_trusted
 from baguan.tasks.model.settings import Architecture
 
 FORMAT_VERSION = 1
 WEIGHTS, DESCRIPTION, CURVE = "model.safetensors", "model.json", "curve.json"
 # The two groups of a variable's levels overlap from 400 to 600 hPa.
 _UPPER_DOWN_TO, _LOWER_UP_TO = 600, 400
+_NOT_OF_THE_SHAPE = {"max_tokens", "increments", "window", "drop_path", "custom", "options"}
 
 
 def channel_groups(inputs: Sequence[Channel], statics: int) -> list[list[int]]:
@@ -77,15 +79,19 @@ def build_forecaster(
         patch = 1
         while math.ceil(grid.rows / patch) * math.ceil(grid.cols / patch) > network.max_tokens:
             patch += 1
-    shape: dict[str, Any] = network.model_dump(exclude={"max_tokens", "increments", "window", "drop_path"}) | {
+    shape: dict[str, Any] = network.model_dump(exclude=_NOT_OF_THE_SHAPE) | {
         "grid": grid.shape,
         "periodic": grid.periodic,
         "groups": input_groups(architecture, inputs, statics),
         "outputs": len(channels),
         "patch": patch,
     }
-    bare: PatchNetwork
-    if decoder is None:
+    bare: Network
+    if network.custom:
+        bare = CustomNetwork(
+            network.custom, network.options, 1 + max(map(max, shape["groups"])), len(channels), grid.shape
+        )
+    elif decoder is None:
         bare = BaguanHR(BaguanHRShape(**shape, window=network.window, drop_path=network.drop_path))
     else:
         shape |= {f"decoder_{key}": value for key, value in decoder.model_dump().items()}
@@ -141,7 +147,9 @@ class Description:
 
 def load_forecaster(output: Stored, runtime: Runtime, device: torch.device | None = None) -> Forecaster:
     about = Description.of(output)
-    with torch.device("meta"):
+    require_trusted(custom := about.architecture.network.custom, runtime)
+    # A user's network may make tensors that are not stored with its weights.
+    with torch.random.fork_rng([]), torch.device("cpu" if custom else "meta"):
         model = build_forecaster(about.architecture, about.channels, len(about.statics), about.grid)
     weights = safetensors.torch.load(output.read(WEIGHTS))
     model.load_state_dict({name: value.clone() for name, value in weights.items()}, assign=True)

@@ -39,6 +39,19 @@ def completed(
     return state
 
 
+def require_coast_alone(
+    field: np.ndarray, channel: Channel, coarse: Grid, valid: np.ndarray, fine: Grid, what: str
+) -> None:
+    """Raises if a coarse `field` (rows, cols) has a hole where a model on the fine grid has `valid` points."""
+    holes = np.isnan(interpolated_with_holes(field, coarse, fine, has_coast=not valid.all())) & valid
+    # A narrow sea is missing on a coarse grid altogether.
+    if holes.sum() > (0 if valid.all() else valid.sum() / 4):
+        raise BaguanError(
+            f"{what} has missing values of {channel.name} at {holes.sum()} of the {valid.sum()} points that are "
+            "needed. Mend it."
+        )
+
+
 def interpolated_with_holes(field: np.ndarray, coarse: Grid, fine: Grid, has_coast: bool) -> np.ndarray:
     """(rows, cols) on the fine grid, NaN within one coarse cell of a missing point.
 

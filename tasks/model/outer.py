@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baguan.models.forecaster import Forecaster
 from baguan.models.interpolation import bicubic
-from baguan.models.patches import PatchShape
+from baguan.models.patches import PatchNetwork, PatchShape
 from baguan.storage.grid import Grid
 from baguan.tasks.model.rollout import Forcing, calendar
 
@@ -39,6 +39,7 @@ class OuterModel:
         `watch` is shown each of its states, with their times.
         """
         model, state = self.model, torch.from_numpy(initial).to(self.model.mean.device)
+        assert isinstance(model.network, PatchNetwork) and isinstance(inner.network, PatchNetwork)
         ours, theirs = _token_grid(self.grid, model.network.shape), _token_grid(inner_grid, inner.network.shape)
         rows, cols = map(torch.from_numpy, ours.positions_of(theirs))
         if self.grid.periodic:

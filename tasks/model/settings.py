@@ -6,7 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from baguan.models.choices import CalendarKind
 from baguan.storage.grid import Grid
-from baguan.tasks.core.settings import Settings
+from baguan.tasks.core.settings import Settings, added
+from baguan.tasks.core.user_code import UserCode
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -43,6 +44,11 @@ class ForecasterNetwork(AttentionSizes):
     last_row: Literal["pad", "copy"] = Field(
         description="A row beyond whole patches is padded to a patch, or copies its neighbour's increment."
     )
+    custom: UserCode | None = added(None, "A network of your own, as MODULE:CLASS, in place of the transformer.")
+    options: dict[str, Any] = added({}, "Further arguments of `custom`.")
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
 
 class DecoderSettings(AttentionSizes):

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from baguan.storage.outputs import Output
-from baguan.tasks.core.jobs import OutputJob
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.report import tables
 from baguan.tasks.report.pages import render
 from baguan.tasks.report.tables import SECTION, read_section
@@ -21,7 +21,7 @@ from baguan.tasks.verify.scorecard import DIFFERENCES, ScorecardJob, read_scores
 REPORT, MAP = "report.html", "map.png"
 
 
-class ReportJob(OutputJob):
+class ReportJob(ExperimentJob):
     """`settings` are shown as they are, and must hold no path."""
 
     def __init__(
@@ -31,10 +31,10 @@ class ReportJob(OutputJob):
         settings: dict[str, Any],
         studies: Sequence[Output],
     ) -> None:
-        super().__init__(scorecard.root, Stage.REPORT)
+        super().__init__(scorecard.experiment, Stage.REPORT)
         self.scorecard, self.trainings, self.settings = scorecard, trainings, settings
         self.studies = studies
-        self.experiment, self.verification = scorecard.experiment, scorecard.verification
+        self.verification = scorecard.verification
         self.baselines = [job.predictor for job in scorecard.scored if isinstance(job.predictor, OutsideForecast)]
 
     def _facts(self) -> dict[str, str]:

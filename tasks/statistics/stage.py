@@ -17,12 +17,12 @@ from baguan.storage.outputs import Output
 from baguan.storage.series import Series
 from baguan.storage.variables import CATALOGUE, Channel
 from baguan.tasks.core.devices import choose_device
-from baguan.tasks.core.jobs import Cost, OutputJob
+from baguan.tasks.core.jobs import Cost
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.breaks import mask_breaks, summarise
 from baguan.tasks.ingest.continuity import describe
-from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.ingest.experiment import Experiment, ExperimentJob
 from baguan.tasks.statistics.climatology import ClimatologyFit, climatology_at
 from baguan.tasks.statistics.moments import Moments
 
@@ -31,7 +31,7 @@ _CLIMATOLOGY_FIELDS = 28
 SUMMARY, MASK, CLIMATOLOGY = "statistics.json", "mask.safetensors", "climatology.safetensors"
 
 
-class StatisticsJob(OutputJob):
+class StatisticsJob(ExperimentJob):
     setting_keys = ("periods.train",)
 
     def __init__(
@@ -41,8 +41,8 @@ class StatisticsJob(OutputJob):
         prefix: str = "",
         inherited: tuple[str, Output] | None = None,
     ) -> None:
-        super().__init__(experiment.root, Stage.STATISTICS, prefix + channel.name, inherited)
-        self.experiment, self.channel = experiment, channel
+        super().__init__(experiment, Stage.STATISTICS, prefix + channel.name, inherited)
+        self.channel = channel
 
     def cost(self) -> Cost:
         size = 4 * self.experiment.points * _CLIMATOLOGY_FIELDS

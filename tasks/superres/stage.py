@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.torch
@@ -216,6 +216,18 @@ def downscaling_cost(jobs: Sequence[SuperresJob], states: int) -> Cost:
     return cost
 
 
+class Finished(Protocol):
+    """A model that makes `channel` from the coarse channels at `reads`."""
+
+    channel: Channel
+    settings: SuperresSettings
+
+    @property
+    def reads(self) -> slice | list[int]: ...
+
+    def load(self) -> Downscaler: ...
+
+
 class LoadedModels:
     """Keeps as many finished models as fit in memory, and reads the others again each time they are needed."""
 
@@ -224,9 +236,9 @@ class LoadedModels:
         self._room = (
             torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else runtime.memory_gb * 1e9 / 2
         )
-        self._kept: dict[SuperresJob, Downscaler] = {}
+        self._kept: dict[Finished, Downscaler] = {}
 
-    def __getitem__(self, job: SuperresJob) -> Downscaler:
+    def __getitem__(self, job: Finished) -> Downscaler:
         if job in self._kept:
             return self._kept[job]
         model = job.load()

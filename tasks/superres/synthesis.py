@@ -23,14 +23,14 @@ from baguan.tasks.ingest.stage import archived_bytes, partition_unit
 from baguan.tasks.model.interpolation import interpolate
 from baguan.tasks.superres.coarse import coarse_series
 from baguan.tasks.superres.settings import SynthesisSettings
-from baguan.tasks.superres.stage import LoadedModels, SuperresJob, downscaling_cost
+from baguan.tasks.superres.stage import Finished, LoadedModels, SuperresJob, downscaling_cost
 
 _VERSION = 1
 _PREFIX = "synthetic-"
 _COMPRESSION = {"grib": 0.45, "exact": 0.65}
 
 
-def super_resolve(job: SuperresJob, model: Downscaler, coarse: np.ndarray, times: np.ndarray) -> np.ndarray:
+def super_resolve(job: Finished, model: Downscaler, coarse: np.ndarray, times: np.ndarray) -> np.ndarray:
     """Coarse states (time, channels, rows, cols) to the job's fine fields (time, rows, cols)."""
     states, hours = (
         torch.from_numpy(values).to(model.mean.device) for values in (coarse[:, job.reads], times % 24)
@@ -75,7 +75,8 @@ class Synthesis:
     def _behaviours(self) -> dict[Channel, str]:
         learned = self.settings.method == "superres"
         decisive = {job.channel: job.behaviour() if learned else job.statistics.digest() for job in self.models}
-        return {channel: fingerprint([_VERSION, self.settings.precision, one]) for channel, one in decisive.items()}
+        version = self.experiment.revisions.get(Stage.SYNTHESIS, _VERSION)
+        return {channel: fingerprint([version, self.settings.precision, one]) for channel, one in decisive.items()}
 
     @cached_property
     def archive(self) -> Archive:

@@ -63,7 +63,7 @@ class Masked(SingleStep):
         ratio: float,
     ) -> None:
         super().__init__(model, samples, validation, most_validated)
-        self.leads, self.tokens = leads, int(np.prod(model.network.shape.tokens))
+        self.leads, self.tokens = leads, int(np.prod(self.model.network.shape.tokens))
         self.seen = int(np.clip(round((1 - ratio) * self.tokens), 1, max(1, self.tokens - 1)))
         if not len(starts := starts_with_targets(validation, leads)):
             raise BaguanError(f"`periods.validation` has no two times {max(leads)} hours apart. Make it longer.")

@@ -6,12 +6,14 @@ import safetensors.torch
 import torch
 
 from baguan.models.forecaster import Forecaster
+from baguan.storage.errors import BaguanError
 from baguan.storage.variables import Channel
 from baguan.tasks.model.files import WEIGHTS, Description, Stored, input_groups, input_names
 from baguan.tasks.model.settings import Architecture
 
 _BY_INPUT = tuple(f"network.embedding.{name}" for name in ("patch_weight", "patch_bias", "channel_embedding"))
 _GROUPS, _DECODER = "network.embedding.within_groups", ("network.decoder.", "network.head.")
+_LEARNED = ("network.", "mean", "std", "scale")
 # A new input starts quietly, so that it does not upset what was learned.
 _NEW_INPUT_SCALE = 0.1
 
@@ -32,6 +34,16 @@ def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Ch
     """
     about, theirs, ours = Description.of(source), safetensors.torch.load(source.read(WEIGHTS)), model.state_dict()
     same_task = about.architecture.role == architecture.role
+
+    if architecture.network.custom:
+        if input_names(architecture, channels, about.statics) != input_names(
+            about.architecture, about.channels, about.statics
+        ) or len(channels) != len(about.channels):
+            raise BaguanError(
+                "Nothing can be added to the inputs or outputs of a `custom` network. Drop `start_from`."
+            )
+        model.load_state_dict(ours | {key: value for key, value in theirs.items() if key.startswith(_LEARNED)})
+        return
 
     def by_name(key: str, old: Sequence[str], new: Sequence[str]) -> None:
         rows = ours[key].unflatten(0, (len(new), -1))

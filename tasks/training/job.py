@@ -4,10 +4,10 @@ from baguan.models.speed import Footprint
 from baguan.storage.checkpoints import Tensors, pack
 from baguan.storage.fingerprint import canonical_json
 from baguan.storage.outputs import Output
-from baguan.tasks.core.jobs import Cost, OutputJob
+from baguan.tasks.core.jobs import Cost
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
-from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.ingest.experiment import Experiment, ExperimentJob
 from baguan.tasks.model.files import CURVE, DESCRIPTION, FORMAT_VERSION, WEIGHTS
 from baguan.tasks.training.objective import Objective
 from baguan.tasks.training.ranks import current_ranks
@@ -22,7 +22,9 @@ _TENSORBOARD_BYTES_A_STEP = 100
 _ACTIVATION_BYTES = 88
 
 
-class TrainingJob(OutputJob):
+class TrainingJob(ExperimentJob):
+    uses = ("baguan.models", "baguan.tasks.model", "baguan.tasks.training")
+
     def __init__(
         self,
         experiment: Experiment,
@@ -31,8 +33,8 @@ class TrainingJob(OutputJob):
         subject: str = "",
         inherited: tuple[str, Output] | None = None,
     ) -> None:
-        super().__init__(experiment.root, stage, subject, inherited)
-        self.experiment, self.optimisation, self.ranks = experiment, optimisation, current_ranks()
+        super().__init__(experiment, stage, subject, inherited)
+        self.optimisation, self.ranks = optimisation, current_ranks()
 
     def training_cost(self, network: Footprint, at_once: int, constants: int, recompute: bool = False) -> Cost:
         """Weights, gradients and two moments take 16 bytes a parameter; a backward pass, twice a forward one.

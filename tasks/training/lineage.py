@@ -36,7 +36,7 @@ class Ancestor:
     copies: Folder | None = None
 
     @classmethod
-    def at(cls, location: str) -> "Ancestor":
+    def at(cls, location: str, what: str = "`start_from`") -> "Ancestor":
         """`location` is an exported model, a model's folder, or one of the two files in that."""
         if is_exported(location):
             model = open_exported(location)
@@ -48,13 +48,13 @@ class Ancestor:
             output.manifest() or {"files": {}}
         )["files"]:
             raise BaguanError(
-                f"`start_from`: {location} is no finished model. Give the `forecaster` path that a run prints, "
+                f"{what}: {location} is no finished model. Give the `forecaster` path that a run prints, "
                 "with the other files of its folder beside it. If it has moved, give its new path."
             )
         about = Description.of(output)
         if "network" not in about.stored or about.architecture.role != "forecast" or about.architecture.interleaves:
             raise BaguanError(
-                f"`start_from`: {location} is not a forecaster. Give the `forecaster` path that a run prints."
+                f"{what}: {location} is not a forecaster. Give the `forecaster` path that a run prints."
             )
         return cls(output, about)
 

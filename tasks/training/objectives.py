@@ -16,6 +16,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
 from baguan.tasks.core.interruption import stop_point
 from baguan.tasks.core.reporter import Reporter
+from baguan.tasks.model.custom import custom_losses
 from baguan.tasks.model.rollout import Forcing, calendar, rollout
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
@@ -58,6 +59,7 @@ class SingleStep(Objective):
     model: Forecaster
     # Of each channel in the loss, (channels, 1, 1) with mean one.
     weights: Tensor | None = None
+    custom_loss: Callable[..., Tensor] | None = None
 
     def __init__(
         self, model: Forecaster, samples: Samples, validation: Series, most_validated: int, horizon: int = 1
@@ -84,6 +86,10 @@ class SingleStep(Objective):
 
     def _error(self, prediction: Tensor, target: Tensor) -> Tensor:
         scale = self.model.scale if self.weights is None else self.model.scale / self.weights
+        if self.custom_loss:
+            return custom_losses(
+                self.custom_loss, prediction, target, self.model.mean, scale, self.latitude[:, None] * self.counted
+            )
         return state_mae(prediction, target, self.latitude, self.counted, scale)
 
     def _validation_states(self, times: np.ndarray) -> Tensor:
@@ -95,7 +101,7 @@ class SingleStep(Objective):
 
     def _reader(self, trajectories: list[Trajectory], places: list[Place], draw: Draw) -> Callable[[], Batch]:
         drop_path_draws = np.stack(
-            [random.random((self.model.network.shape.depth, 2), np.float32) for random in draw.randoms]
+            [random.random((self.model.network.depth, 2), np.float32) for random in draw.randoms]
         )
         return partial(self._read, trajectories, places, drop_path_draws)
 

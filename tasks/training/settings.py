@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.core.settings import Settings, added, as_list
+from baguan.tasks.core.user_code import UserCode
 from baguan.tasks.model.settings import DecoderSettings, ForecasterNetwork, Share
 
 
@@ -86,6 +87,7 @@ class ForecasterSettings(Settings):
         False, description="Repeat a batch while the next is late. No run then repeats exactly."
     )
     insolation: bool = Field(False, description="Give it each step's computed sunshine as an input.")
+    loss: UserCode | None = added(None, "A loss of your own, as MODULE:FUNCTION, in place of the MAE.")
     pretrain: Optimisation
     finetune: Optimisation
     rollout: RolloutSettings

@@ -31,7 +31,7 @@ from baguan.tasks.training.tiers import stage_on_ssd
 from baguan.tasks.training.trainer import seeded
 
 _KEYS = ["recipe", "start_from", "boundary.width", "baguan.decoder", "forecaster.network"]
-_KEYS += ["forecaster.partitions", "forecaster.reuse_samples", "forecaster.insolation"]
+_KEYS += ["forecaster.partitions", "forecaster.reuse_samples", "forecaster.insolation", "forecaster.loss"]
 
 
 class SyntheticData(Protocol):
@@ -51,7 +51,7 @@ class TrainingSetup:
 
 @cache
 def _footprint(architecture: Architecture, channels: tuple[Channel, ...], statics: int, grid: Grid) -> Footprint:
-    with torch.device("meta"):
+    with torch.random.fork_rng([]), torch.device("cpu" if architecture.network.custom else "meta"):
         return build_forecaster(architecture, channels, statics, grid).network.footprint()
 
 
@@ -130,6 +130,7 @@ class ForecasterJob(TrainingJob):
             "training data": [series.digest() for series in self.training_series()],
             "validation data": self.validation_series().digest(),
             **ancestry,
+            **self.settings.model_dump(mode="json", include={"loss"}),
         }
 
     def calibrate(self, model: Forecaster) -> None:
@@ -164,12 +165,13 @@ class ForecasterJob(TrainingJob):
         samples = Samples(self.training_series(), self.settings.partitions, self.offsets)
         validation = self.validation_series()
         for partition in samples.partitions:
-            model.network.calendar.mark_seen(torch.from_numpy(day_of_year(partition[:, 1])))
+            model.network.mark_seen(torch.from_numpy(day_of_year(partition[:, 1])))
         samples.keep_to(ranks.slots(samples.slot_order(self.optimisation.batch), whole_node=True), self.reach)
         hold_within([*samples.readers.values(), validation], runtime.memory_gb * 1e9)
         if runtime.ssd and ranks.sum(not samples.in_memory)[0]:
             samples.read_through(stage_on_ssd(list(samples.readers.values()), runtime.ssd, ranks, reporter))
         objective = self.objective(model, samples, validation)
+        objective.custom_loss = self.settings.loss.load() if self.settings.loss else None
         objective.reuses = self.settings.reuse_samples and self.reuses_samples
         if self.setup.loss_weights is not None:
             objective.weights = self.setup.loss_weights.to(objective.device)

@@ -192,7 +192,12 @@ class Trainer:
         """The validation loss, infinite if it is no number. Weights that beat all before them are kept."""
         loss = validation_loss(self.objective, self.micro_batch or 4 * self.settings.batch, self.ranks)
         if self.settings.keep == "best" and loss < self.progress.lowest_loss:
-            self.best = {name: whole(p.detach()).to("cpu", copy=True) for name, p in self.model.named_parameters()}
+            # Buffers within a network may be learned too, as a batch norm's are. The model's own are constants.
+            learned = dict(self.model.named_parameters()).keys()
+            state = {
+                name: value for name, value in self.model.state_dict().items() if "." in name or name in learned
+            }
+            self.best = {name: whole(value).to("cpu", copy=True) for name, value in state.items()}
         return math.inf if math.isnan(loss) else loss
 
     def _validate_if_due(self) -> None:

@@ -9,10 +9,9 @@ import torch
 
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.core.jobs import OutputJob
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
-from baguan.tasks.ingest.experiment import Experiment
+from baguan.tasks.ingest.experiment import Experiment, ExperimentJob
 from baguan.tasks.verify.cases import Case, Measure, Metrics, Records, Subject
 from baguan.tasks.verify.regions import Regions
 from baguan.tasks.verify.settings import Extreme
@@ -43,12 +42,12 @@ def local_percentiles(series: Series, percents: Sequence[float], reporter: Repor
     return (low + width * bins_below).reshape(-1, *shape).astype(np.float32)
 
 
-class PercentilesJob(OutputJob):
+class PercentilesJob(ExperimentJob):
     """Of each point, over all real training times."""
 
     def __init__(self, experiment: Experiment, channel: Channel, percents: Sequence[float]) -> None:
-        super().__init__(experiment.root, Stage.EVALUATE, f"percentiles_{channel.name}")
-        self.experiment, self.channel, self.percents = experiment, channel, sorted(set(percents))
+        super().__init__(experiment, Stage.EVALUATE, f"percentiles_{channel.name}")
+        self.channel, self.percents = channel, sorted(set(percents))
 
     def _series(self) -> Series:
         return self.experiment.fine.series([self.channel], self.experiment.periods.train)

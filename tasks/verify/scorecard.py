@@ -13,6 +13,7 @@ from baguan.storage.periods import to_datetime64
 from baguan.tasks.core.jobs import OutputJob
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.observations.spreadsheets import as_text, csv_bytes, read_csv_bytes
 from baguan.tasks.statistics.stage import Climatologies
 from baguan.tasks.verify import bootstrap
@@ -109,7 +110,7 @@ def _cyclone_scores(tracks: pd.DataFrame) -> Iterator[pd.DataFrame]:
             yield means.reset_index().assign(variable="cyclone", metric=metric, units=units)
 
 
-class ScorecardJob(OutputJob):
+class ScorecardJob(ExperimentJob):
     """`ours` are the models whose difference from each other one gets an interval. The scores and differences of
     `others`, which are on another grid or of other quantities, are appended."""
 
@@ -123,9 +124,9 @@ class ScorecardJob(OutputJob):
         others: Sequence["ScorecardJob"] = (),
         subject: str = "scorecard",
     ) -> None:
-        super().__init__(scored[0].root, Stage.EVALUATE, subject)
+        super().__init__(scored[0].experiment, Stage.EVALUATE, subject)
         self.scored, self.ours, self.analysis, self.others = scored, ours, analysis, others
-        self.experiment, self.verification = scored[0].experiment, scored[0].verification
+        self.verification = scored[0].verification
 
     def __contains__(self, model: str) -> bool:
         return any(job.subject == model for job in self.scored)

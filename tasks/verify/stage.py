@@ -14,9 +14,10 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time
 from baguan.storage.series import Series, hold_within
 from baguan.tasks.core.interruption import stop_point, stoppable
-from baguan.tasks.core.jobs import Cost, OutputJob
+from baguan.tasks.core.jobs import Cost
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.model.routes import mean_of
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.verify.cases import Case
@@ -31,14 +32,14 @@ _RECORD_BYTES = 48
 EVALUATION_KEYS = ("variables", "periods.test", "evaluate", "baguan.members", "baguan.extra_steps")
 
 
-class ScoreJob(OutputJob):
+class ScoreJob(ExperimentJob):
     """Forecasts start at 00 and 12 UTC. A lead is scored for every start whose valid time is in the period."""
 
     setting_keys = EVALUATION_KEYS
 
     def __init__(self, predictor: Predictor, statistics: Statistics, verification: Verification) -> None:
-        super().__init__(statistics.experiment.root, Stage.EVALUATE, predictor.name)
-        self.experiment, self.predictor, self.statistics = statistics.experiment, predictor, statistics
+        super().__init__(statistics.experiment, Stage.EVALUATE, predictor.name)
+        self.predictor, self.statistics = predictor, statistics
         self.verification, self.period = verification, verification.period
         self.leads = predictor.leads(verification.leads)
         # Records span all leads, so that those of a model with only some line up with the others'.

@@ -1,7 +1,7 @@
 """What the recipes have in common. Each owns its periods, loss weights, jobs and predictors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from baguan.tasks.config.schema import Config
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.experiment import Experiment
 from baguan.tasks.ingest.stage import Ingest
+from baguan.tasks.model.custom import require_trusted
 from baguan.tasks.model.routes import Pruning
 from baguan.tasks.model.settings import Architecture
 from baguan.tasks.statistics.stage import Statistics, StatisticsJob
@@ -35,9 +36,13 @@ class Recipe(ABC):
     pruning = Pruning()
 
     def __init__(
-        self, config: Config, root: Folder, open_ingest: Callable[[str, Period, Sequence[Channel]], Ingest]
+        self,
+        config: Config,
+        root: Folder,
+        revisions: Mapping[str, str],
+        open_ingest: Callable[[str, Period, Sequence[Channel]], Ingest],
     ) -> None:
-        self.config, self.root, self._open_ingest = config, root, open_ingest
+        self.config, self.root, self._revisions, self._open_ingest = config, root, revisions, open_ingest
         self.periods = config.periods.parsed()
 
     @abstractmethod
@@ -78,6 +83,7 @@ class Recipe(ABC):
             coarse,
             config.seed,
             config.runtime,
+            self._revisions,
         )
 
     @cached_property
@@ -86,6 +92,7 @@ class Recipe(ABC):
             return None
         ancestor = AncestorCopies(self.root).find(self.config.start_from)
         ancestor.require_fit(self.config.recipe, self.experiment)
+        require_trusted(ancestor.about.architecture.network.custom, self.config.runtime)
         return ancestor
 
     @cached_property

@@ -12,3 +12,5 @@ def waves(pipeline: Pipeline, stage: Stage) -> Waves:
 def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:
     for job in (job for job in pipeline.recipe.trainings if job.stage == stage):
         job.rank_count()
+    if loss := pipeline.config.forecaster.loss:
+        loss.load()

@@ -17,6 +17,7 @@ from baguan.tasks.config.loading import load_config
 from baguan.tasks.core.interruption import stop_requested
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.model.files import load_forecaster
+from baguan.tasks.training import objectives
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.objectives import Replay
 from baguan.tasks.training.optimisers import learning_rate
@@ -150,18 +151,47 @@ def test_tensorboard_reads_the_metrics(finished_once):
     assert [event.value for event in events.Scalars("loss/validation")] == pytest.approx([row[2] for row in curve])
 
 
-def test_a_replay_buffer_too_large_to_store_is_regenerated(finished):
+def relative_error(job, expected):
+    """Of a finished job's weights, as a share of how far the `expected` ones moved from the job's start."""
+    start, found = (safetensors.torch.load(one.output.read("model.safetensors")) for one in (job.previous, job))
+    learned = [
+        name for name, value in expected.items() if name.startswith("network.") and value.is_floating_point()
+    ]
+    apart, moved = (sum((one[name] - expected[name]).square().sum() for name in learned) for one in (found, start))
+    return float(apart / moved) ** 0.5
+
+
+def test_a_training_goes_on_from_a_replay_buffer_too_large_to_store(finished):
     job = finished.pipeline(EVERY_STEP, "runtime.replay_checkpoint_gb=1.0e-9").jobs(Stage.ROLLOUT)[0]
-    expected = safetensors.torch.load(job.output.read("model.safetensors"))
     job.output.folder.delete_all()
     with pytest.raises(Stop):
         job.run(StopAt(4))
-    reporter = Recorder()
-    job.run(reporter)
-    assert "not a bit-exact resume" in reporter.messages[0]
-    torch.testing.assert_close(
-        safetensors.torch.load(job.output.read("model.safetensors")), expected, atol=1e-3, rtol=0
+    assert job.run(reporter := Recorder()) and "not a bit-exact resume" in reporter.messages[0]
+
+
+def replay_of(project, stores_states=True):
+    pipeline = project.pipeline("forecaster.rollout.buffer=1")
+    model = load_forecaster(trainings_of(pipeline)[Stage.FINETUNE].output, pipeline.config.runtime)
+    (series := pipeline.recipe.experiment.real(pipeline.periods.train)).hold()
+    return Replay(model, Samples([series], 1), series, pipeline.config.forecaster.rollout, stores_states)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_regenerated_buffer_holds_the_states_that_were_not_stored(finished_once, monkeypatch, broken):
+    """The weights stand still here, so the states must be the same. A broken buffer shows that this can fail."""
+    first, second = (replay_of(finished_once, stores_states=False) for _ in range(2))
+    for load in list(first.loads(Draw([0, 1], list(np.random.default_rng(step).spawn(2))) for step in range(2))):
+        first.losses(load(), first.model)
+        first.commit(True)
+    if broken:
+        one_short = objectives.rollout
+        monkeypatch.setattr(objectives, "rollout", lambda *arguments: list(one_short(*arguments))[:-1])
+    second.restore(first.state(), [0, 1], Recorder())
+    assert [one.steps for one, _ in second.buffers.values()] == [2, 2]
+    apart = (
+        abs(state - first.buffers[place][1]) / first.model.scale for place, (_, state) in second.buffers.items()
     )
+    assert (max(one.nan_to_num().max() for one in apart) > 1e-3) == broken
 
 
 @pytest.mark.parametrize("change", ["runtime={micro_batch: 1, micro_tiles: 1}", "runtime.memory_gb=0"])
@@ -174,6 +204,7 @@ def test_accumulating_and_streaming_learn_the_same(finished, stage, change):
     tolerance = 0 if "memory" in change else 2e-4
     weights = safetensors.torch.load(job.output.read("model.safetensors"))
     torch.testing.assert_close(weights, expected, atol=tolerance, rtol=0)
+    assert stage == Stage.SUPERRES or relative_error(job, expected) < 0.01
 
 
 def test_no_sample_spans_a_gap_and_slots_keep_to_their_partitions():
@@ -186,11 +217,7 @@ def test_no_sample_spans_a_gap_and_slots_keep_to_their_partitions():
 
 
 def test_replay_weighs_the_kth_lead_by_one_over_k_and_replaces_at_the_horizon(finished_once, monkeypatch):
-    pipeline = finished_once.pipeline("forecaster.rollout.buffer=1")
-    model = load_forecaster(trainings_of(pipeline)[Stage.FINETUNE].output, pipeline.config.runtime)
-    series = pipeline.recipe.experiment.real(pipeline.periods.train)
-    series.hold()
-    replay = Replay(model, Samples([series], 1), series, pipeline.config.forecaster.rollout, True)
+    model = (replay := replay_of(finished_once)).model
     monkeypatch.setattr(replay, "_error", lambda prediction, target: torch.ones(len(target)))
     weights, starts = [], []
     for load in list(replay.loads(Draw([0], [np.random.default_rng([1, step])]) for step in range(6))):
