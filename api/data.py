@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import cfgrib
 import numpy as np
 import torch
 import xarray as xr
@@ -28,6 +29,8 @@ from baguan.tasks.training.samples import starts_with_targets
 
 Config = str | os.PathLike[str]
 _PERIODS = ["train", "validation", "test", "synthetic"]
+_LIMIT_KEYS = [f"{part}Of{end}Limit" for part in ("scaleFactor", "scaledValue") for end in ("Lower", "Upper")]
+_DISTRIBUTION_KEYS = ["percentileValue", "probabilityType", *_LIMIT_KEYS]
 
 
 def _pipeline(config: Config, changes: Mapping[str, Any] | None) -> Pipeline:
@@ -86,21 +89,36 @@ def open_grib(path: str | os.PathLike[str]) -> xr.Dataset:
         All of its variables under cfgrib's names. Those on different heights stand side by side, so each has its
         level among its attributes. Variables whose times or levels differ are padded with NaN.
     """
-    import cfgrib
-
     if not (file := Path(path).expanduser()).is_file() or contents_of(file) != [(None, "grib")]:
         raise BaguanError(f"There is no GRIB file at {path}.")
     if damage := [reason for parameter, reason in scan_grib(file, Recogniser(CATALOGUE)).problems if not parameter]:
         raise BaguanError(f"{path} {damage[0]}. Replace it.")  # cfgrib would skip those messages.
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of xarray, about cfgrib's calls.
-            parts = cfgrib.open_datasets(str(file), backend_kwargs={"indexpath": "", "decode_timedelta": True})
+            parts = list(_parts(file))
         return xr.merge(map(_mergeable, parts), compat="no_conflicts", join="outer", combine_attrs="override")
     except (EOFError, ValueError, cfgrib.messages.eccodes.CodesInternalError) as error:
         raise BaguanError(
             f"{path} is no GRIB that fits in one data set ({str(error).splitlines()[0]}). Give its path to "
             "`forecast` or `downscale` instead, which read it message by message."
         ) from None
+
+
+def _parts(file: Path) -> Iterator[xr.Dataset]:
+    """cfgrib knows no axis of percentiles or thresholds, and would show one of their messages for all."""
+    options: dict[str, Any] = {"indexpath": "", "decode_timedelta": True}
+    messages = (message for _, message in cfgrib.FileStream(str(file)).items())
+    for kind in dict.fromkeys(tuple(message.get(key) for key in _DISTRIBUTION_KEYS) for message in messages):
+        keys = {key: value for key, value in zip(_DISTRIBUTION_KEYS, kind, strict=True) if value is not None}
+        for part in cfgrib.open_datasets(str(file), backend_kwargs=options | {"filter_by_keys": keys}):
+            if "percentileValue" in keys:
+                part = part.expand_dims(quantile=[keys["percentileValue"] / 100])
+            elif keys:
+                side, end = ("above", "Lower") if keys["probabilityType"] == 3 else ("below", "Upper")
+                limit = keys[f"scaledValueOf{end}Limit"] / 10 ** keys[f"scaleFactorOf{end}Limit"]
+                part = part.rename({name: f"{name} {side} {limit:g}" for name in part.data_vars})
+                part = part.map(lambda data: data.assign_attrs(units="%"), keep_attrs=True)
+            yield part
 
 
 def _mergeable(part: xr.Dataset) -> xr.Dataset:
@@ -110,6 +128,13 @@ def _mergeable(part: xr.Dataset) -> xr.Dataset:
         for data in part.data_vars.values():
             data.attrs["GRIB_level"] = part[kind].item()
         part = part.drop_vars(kind)
+    about = next(iter(part.data_vars.values())).attrs
+    if about["GRIB_gridType"] == "regular_ll" and not about["GRIB_iScansNegatively"] and "longitude" in part.dims:
+        # cfgrib sorts the longitudes of an area that ends just east of 0°, but not its values.
+        first, last = (about[f"GRIB_longitudeOf{end}GridPointInDegrees"] for end in ("First", "Last"))
+        if first > last or (last == 360 and first >= 180):
+            spaced = np.linspace(first - 360, last % 360, part.sizes["longitude"]).round(6)
+            part = part.assign_coords(longitude=part.longitude.copy(data=spaced))
     part = part.expand_dims(
         [name for name in ("time", "step", "isobaricInhPa") if name in part.coords and name not in part.dims]
     )

@@ -21,7 +21,7 @@ from baguan.tasks.core.settings import Runtime
 from baguan.tasks.forecast.downscaling import Downscaling
 from baguan.tasks.forecast.hindcast import hindcast_of, is_range, parse_starts
 from baguan.tasks.forecast.initial import GivenConditions
-from baguan.tasks.forecast.making import Forecasting
+from baguan.tasks.forecast.making import Forecasting, model_with_members
 from baguan.tasks.forecast.products import ProductWriter, format_of
 from baguan.tasks.forecast.settings import Product
 from baguan.tasks.forecast.writer import gathered
@@ -74,7 +74,8 @@ class Model:
 
     def __init__(self, finished: FinishedModel, runtime: Runtime) -> None:
         self._finished, self._runtime, about = finished, runtime, finished.about
-        self.id = finished.id
+        self._networks: dict[str, Ensemble] = {}
+        self.id, self.history = finished.id, about.architecture.history
         self.variables = [channel.name for channel in about.channels]
         self.inputs = [channel.name for channel in inputs_among(about.channels)]
         self.latitude, self.longitude = about.grid.latitudes, about.grid.longitudes
@@ -82,9 +83,10 @@ class Model:
     def __repr__(self) -> str:
         return f"<baguan.Model {self.id}: {', '.join(self.variables)} on {self._finished.about.grid}>"
 
-    @cached_property
-    def _ensemble(self) -> Ensemble:
-        return self._finished.ensemble(self._runtime)
+    def _loaded(self, finished: FinishedModel) -> Ensemble:
+        if finished.id not in self._networks:
+            self._networks[finished.id] = finished.ensemble(self._runtime)
+        return self._networks[finished.id]
 
     @cached_property
     def _downscaling(self) -> Downscaling:
@@ -100,6 +102,8 @@ class Model:
         every: Duration = "12h",
         variables: str | Sequence[str] = (),
         members: bool = False,
+        quantiles: float | Sequence[float] = (),
+        probabilities: str | Sequence[str] = (),
         boundary: Data | None = None,
         max_lead_hours: int = 0,
         out: str | os.PathLike[str] | None = None,
@@ -107,13 +111,16 @@ class Model:
         """Forecast from one start, or from many.
 
         Args:
-            analyses: Holds `inputs` on the model's grid, or on a finer one that covers it.
+            analyses: Holds `inputs` on the model's grid, or on a finer one that covers it, at the `history` times
+                up to each start.
             lead: How far ahead, such as "72h", "3d" or a number of hours.
             init: The start in UTC; by default the last time of `analyses`. A list of times, or a range such as
                 "2024-01/2024-03", makes a hindcast.
             every: The time between the starts of a range.
             variables: Only these; by default all, with wind speed and direction.
-            members: Give an ensemble's members along `member`, instead of their mean.
+            members: Give the ensemble's members, along `member`.
+            quantiles: Give its quantiles, such as [0.1, 0.5, 0.9], along `quantile`.
+            probabilities: Give its probabilities of events in SI units, such as "t2m<273.15".
             boundary: For a model that has one: another model's forecast, or what `--boundary` takes. By default
                 the later times of `analyses`, which is hindsight.
             max_lead_hours: Forecasts up to this lead may stand in for analyses.
@@ -130,7 +137,13 @@ class Model:
         several = isinstance(init, Iterable) and not isinstance(init, str)
         text = None if init is None else ",".join(map(_time_text, init if several else [init]))  # type: ignore[arg-type]
         product = checked(
-            Product, "the arguments", format=format_of(Path(out)) if out else "nc", variables=variables
+            Product,
+            "the arguments",
+            format=format_of(Path(out)) if out else "nc",
+            variables=variables,
+            members=members,
+            quantiles=np.ravel(quantiles).tolist(),
+            probabilities=probabilities,
         )
         if product.format not in ("nc", "zarr"):
             raise BaguanError("`out` must end in .zarr or .nc.")
@@ -138,6 +151,7 @@ class Model:
             ProductWriter(product, about.channels, about.grid),
             parse_lead(_duration_text(lead), min(finished.files)),
         )
+        finished = model_with_members(finished, product) if product.of_ensemble else finished
         with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
             context = scratch_context(finished, Path(scratch))
             given = Unarchived(analyses, context.recogniser, "`analyses`")
@@ -147,7 +161,7 @@ class Model:
             else:
                 driver = boundary and parse_origin("forecasts", "`boundary`", os.fspath(boundary))
             forecasting, step = (
-                Forecasting(finished, conditions, driver, self._runtime, lambda: self._ensemble),
+                Forecasting(finished, conditions, driver, self._runtime, lambda: self._loaded(finished)),
                 context.step_hours,
             )
             starts = (
@@ -158,8 +172,8 @@ class Model:
             if not (several or is_range(text or "")):
                 if out:
                     raise BaguanError("`out` is for hindcasts. Write one forecast with xarray's `to_netcdf`.")
-                return gathered(*writer.selected(*forecasting(starts[0], hours, reporter, members)))
-            hindcast = hindcast_of(forecasting, starts, hours, writer, members, reporter)
+                return gathered(*writer.selected(*forecasting(starts[0], hours, reporter, product.of_ensemble)))
+            hindcast = hindcast_of(forecasting, starts, hours, writer, reporter)
             if not out:
                 return hindcast.dataset(reporter)
             source = analyses.encoding.get("source") if isinstance(analyses, xr.Dataset) else os.fspath(analyses)

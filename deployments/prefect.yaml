@@ -36,6 +36,7 @@ deployments:
   - {<<: *common, entrypoint: baguan.flows.deployed.pretrain, work_pool: *train}
   - {<<: *common, entrypoint: baguan.flows.deployed.finetune, work_pool: *train}
   - {<<: *common, entrypoint: baguan.flows.deployed.rollout, work_pool: *train}
+  - {<<: *common, entrypoint: baguan.flows.deployed.ensemble, work_pool: *train}
   - {<<: *common, entrypoint: baguan.flows.deployed.downstream, work_pool: *train}
   - {<<: *common, entrypoint: baguan.flows.deployed.evaluate, work_pool: *train}
   - {<<: *common, entrypoint: baguan.flows.deployed.report, work_pool: *train}

@@ -8,6 +8,29 @@ transfer:
     baguan+superres: {scored: upscaled, recipe: baguan, statics: [], baguan: {leads: 6, downstream: []}}
     baguan+ghr: {scored: interleaved, recipe: baguan, statics: [], baguan: {leads: 6, downstream: interleaved}}
 
+efficiency:
+  question: How much sooner do our training choices reach the error of the papers'?
+  kind: efficiency
+  variants:
+    # At the config's width and depth. The papers' learning rates suit far larger models and longer trainings, so
+    # these were tuned for `small`.
+    papers:
+      forecaster:
+        history: 1
+        network:
+          overlap: 0
+          calendar: tables
+          increments: state
+          stem: false
+          prenorm: false
+          conditioned: false
+          mlp_ratio: 4
+          synthetic_offset: false
+        pretrain: {optimiser: adamw, learning_rate: 3.0e-3, weight_decay: 0.05}
+        finetune: {optimiser: adamw, learning_rate: 3.0e-3, weight_decay: 0.05}
+        rollout: {optimiser: adamw, learning_rate: 3.0e-4, weight_decay: 0.05}
+    ours: {}
+
 scaling:
   question: How does the error fall with the years of data?
   kind: scaling

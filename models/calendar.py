@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from baguan.models.choices import CalendarKind
 
-DAYS = 366
+DAYS, CYCLES = 366, 15
 
 
 def harmonics(phase: Tensor, count: int) -> Tensor:
@@ -37,12 +37,21 @@ class CalendarEmbedding(nn.Module):
     def mark_seen(self, days: Tensor) -> None:
         self.seen[days] = True
 
+    def _nearest_seen(self, day: Tensor) -> Tensor:
+        apart = (day[:, None] - torch.arange(DAYS, device=day.device)).abs()
+        return (torch.minimum(apart, DAYS - apart) + DAYS * ~self.seen).argmin(dim=1)
+
+    def cycles(self, day: Tensor, hour: Tensor) -> Tensor:
+        """(batch, `CYCLES`): the waves of a daily cycle, each steady and varying through the year."""
+        waves = harmonics(hour / 24, 2), harmonics(self._nearest_seen(day) / 365.25, 1)
+        daily, annual = (nn.functional.pad(one, (1, 0), value=1.0) for one in waves)
+        return (annual[:, :, None] * daily[:, None]).flatten(1)
+
     def forward(self, day: Tensor, hour: Tensor) -> Tensor:
         """`day` from 0 and `hour` UTC, both (batch,), to (batch, width)."""
         if self.kind == "none":
             return torch.zeros(len(day), 1, device=day.device)
-        apart = (day[:, None] - torch.arange(DAYS, device=day.device)).abs()
-        day = (torch.minimum(apart, DAYS - apart) + DAYS * ~self.seen).argmin(dim=1)
+        day = self._nearest_seen(day)
         if self.kind == "tables":
             return nn.functional.embedding(day, self.days) + nn.functional.embedding(hour, self.hours)
         return self.features(torch.cat([harmonics(day / 365.25, 1), harmonics(hour / 24, 2)], dim=1))

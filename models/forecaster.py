@@ -23,6 +23,7 @@ class Forecaster(nn.Module):
     upper: Tensor
     valid: Tensor
     statics: Tensor
+    change_std: Tensor
 
     def __init__(
         self,
@@ -33,6 +34,8 @@ class Forecaster(nn.Module):
         residual: bool = True,
         boundary_width: int = 0,
         insolation: Insolation | None = None,
+        history: int = 1,
+        synthetic_offset: bool = False,
     ) -> None:
         super().__init__()
         self.network = network
@@ -44,29 +47,50 @@ class Forecaster(nn.Module):
             self.register_buffer(name, torch.full((channels, 1, 1), float(start)))
         self.register_buffer("valid", torch.ones(channels, *grid, dtype=torch.bool))
         self.register_buffer("statics", torch.zeros(statics, *grid))
+        self.history = history
+        if history > 1:
+            self.register_buffer("change_std", torch.ones(channels, 1, 1))
+        # Synthetic years are older than the real ones, and so of another climate. Without an offset that only
+        # their samples get, forecasts would drift towards the mean of both.
+        self.synthetic_offset = nn.Parameter(torch.zeros(channels, 1, 1)) if synthetic_offset else None
 
     def forward(
         self,
-        state: Tensor,
+        states: Tensor,
         day: Tensor,
         hour: Tensor,
         drop_path_draws: Tensor | None = None,
         forcing: Tensor | None = None,
+        noise: Tensor | None = None,
+        synthetic: Tensor | None = None,
     ) -> Tensor:
         """The next state (batch, channels, rows, cols) before `constrain`, in physical units and without NaN.
 
-        `state`: (batch, channels or inputs, rows, cols), NaN where missing, with its `day` from 0 and `hour` UTC.
-        `forcing`: the next state, of which only the boundary is read; or for a regional Baguan, the coarse tokens.
+        `states`: (batch, channels or inputs, rows, cols), NaN where missing; with a history, (batch, history, …)
+        with the oldest first. `day` from 0 and `hour` UTC, both (batch,), are those of the newest. `forcing`: the
+        next state, of which only the boundary is read; or for a regional Baguan, the coarse tokens. `noise`:
+        (batch, any number) for an ensemble's members. `synthetic`: (batch,), true for such a sample.
         """
-        boundary, outer = (forcing, {}) if self.boundary_width or forcing is None else (None, {"outer": forcing})
-        tokens = self.network.encode(
-            self.normalised(state, day, hour, boundary), day, hour, drop_path_draws, **outer
-        )
-        after = self.next_state(state, tokens)
+        boundary, extra = (forcing, {}) if self.boundary_width or forcing is None else (None, {"outer": forcing})
+        extra |= {} if noise is None else {"noise": noise}
+        pieces = self.normalised(states, day, hour, boundary)
+        tokens = self.network.encode(pieces, day, hour, drop_path_draws, **extra)
+        after = self.next_state(self.newest(states), tokens)
+        if self.synthetic_offset is not None and synthetic is not None:
+            after = after + self.scale * self.synthetic_offset * synthetic[:, None, None, None]
         if boundary is None:
             return after
         forced = torch.where(self._forced(boundary), boundary[:, : self.inputs], after[:, : self.inputs])
         return torch.cat([forced, after[:, self.inputs :]], dim=1)
+
+    def newest(self, states: Tensor) -> Tensor:
+        return states[:, -1] if self.history > 1 else states
+
+    def following(self, states: Tensor, after: Tensor) -> Tensor:
+        """What the next step takes, from what this one took and its `constrain`ed result."""
+        if self.history == 1:
+            return after
+        return torch.cat([states[:, 1:, : self.inputs].to(after.device), after[:, None, : self.inputs]], dim=1)
 
     def _boundary(self) -> Tensor:
         return boundary_mask(self.network.grid, self.boundary_width, self.mean.device)
@@ -83,10 +107,11 @@ class Forecaster(nn.Module):
         return pieces_of(self.inputs, state[:, 0].numel())
 
     def normalised(
-        self, state: Tensor, day: Tensor, hour: Tensor, boundary: Tensor | None = None
+        self, states: Tensor, day: Tensor, hour: Tensor, boundary: Tensor | None = None
     ) -> Iterator[Tensor]:
-        """The network's inputs, a few channels at a time: the state, the statics, the sunshine, and how the
-        boundary will change."""
+        """The network's inputs, a few channels at a time: the state, the statics, the sunshine, how the
+        boundary will change, and how each earlier state changed into the next."""
+        state = self.newest(states)
         for piece in self._pieces(state):
             yield (self._known(state, piece) - self.mean[piece]) / self.std[piece]
         yield self.statics.expand(len(state), -1, -1, -1)
@@ -98,6 +123,10 @@ class Forecaster(nn.Module):
             yield torch.where(
                 self._forced(boundary), (boundary[:, own] - self._known(state, own)) / self.scale[own], 0.0
             )
+        for back in range(1, self.history):
+            for piece in self._pieces(state):
+                change = self._known(states[:, -back], piece) - self._known(states[:, -back - 1], piece)
+                yield change / self.change_std[piece]
 
     def next_state(self, state: Tensor, tokens: Tensor) -> Tensor:
         bases = (self._known(state, piece) if self.residual else self.mean[piece] for piece in self._pieces(state))

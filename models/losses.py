@@ -1,5 +1,6 @@
 """Training objectives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,3 +53,16 @@ def state_mae(prediction: Tensor, target: Tensor, rows: Tensor, valid: Tensor, s
     """`weighted_mae` of states divided by `scale` (channels, 1, 1), under the weights `rows` (rows,) where
     `valid` (channels, rows, cols). It keeps a byte for each value, where the plain formula keeps several states."""
     return _StateMae.apply(prediction, target, rows, valid, scale)
+
+
+def almost_fair_crps(
+    members: Tensor, target: Tensor, error: Callable[[Tensor, Tensor], Tensor], alpha: float = 0.95
+) -> Tensor:
+    """AIFS-ENS's loss of two `members` (2, batch, channels, rows, cols), for each sample.
+
+    `error` is a weighted MAE that leaves out missing targets, so that the same points count in both terms. The fair
+    score, at `alpha` 1, would leave one member free whenever the other is right.
+    """
+    first, second = members
+    spread = error(first - second, target * 0)
+    return (error(first, target) + error(second, target) - (1 - (1 - alpha) / 2) * spread) / 2

@@ -36,6 +36,10 @@ class PatchShape:
     overlap: float
 
     @property
+    def inputs(self) -> int:
+        return 1 + max(map(max, self.groups))
+
+    @property
     def halo(self) -> int:
         """The points by which a token's output reaches into each neighbour's patch."""
         return int(self.overlap * self.patch)
@@ -68,11 +72,14 @@ class PatchNetwork(Network):
 
     head: nn.Linear
 
-    def __init__(self, shape: PatchShape) -> None:
+    def __init__(self, shape: PatchShape, stem: bool = False) -> None:
+        """With `stem`, a convolution makes the tokens, in place of the hierarchical embedding."""
         super().__init__()
         self.shape, self.grid, self.outputs, self.depth = shape, shape.grid, shape.outputs, shape.depth
         sizes = (shape.token_width, shape.group_queries, shape.ensemble_queries, shape.width)
-        self.embedding = HierarchicalEmbedding(shape.groups, shape.patch**2, *sizes)
+        self.stem = nn.Conv2d(shape.inputs, shape.width, shape.patch + 2, shape.patch) if stem else None
+        if not stem:
+            self.embedding = HierarchicalEmbedding(shape.groups, shape.patch**2, *sizes)
         self.positions = nn.Parameter(0.5 * _waves(shape.tokens, shape.width, shape.periodic))
         self.calendar = CalendarEmbedding(shape.width, shape.calendar)
 
@@ -85,20 +92,33 @@ class PatchNetwork(Network):
 
     def tokenise(self, pieces: Iterable[Tensor], day: Tensor, hour: Tensor) -> Tensor:
         """The inputs in consecutive `pieces` (batch, channels, rows, cols) to (batch, down, across, width)."""
+        tokens = self._convolved(self.stem, pieces) if self.stem else self._attended(pieces, len(day))
+        return tokens + self.positions + self.calendar(day, hour)[:, None, None]
+
+    def _convolved(self, stem: nn.Conv2d, pieces: Iterable[Tensor]) -> Tensor:
+        """A token also sees the points next to its patch, and so knows the gradients at its edges."""
+        (down, across), patch = self.shape.tokens, self.shape.patch
+        fields = torch.cat(list(pieces), dim=1)[:, :, : down * patch + 1]
+        rows = torch.arange(-1, down * patch + 1, device=fields.device).clamp(0, fields.shape[2] - 1)
+        cols = torch.arange(-1, across * patch + 1, device=fields.device)
+        cols = cols % fields.shape[3] if self.shape.periodic else cols.clamp(0, fields.shape[3] - 1)
+        return stem(fields.index_select(2, rows).index_select(3, cols)).permute(0, 2, 3, 1)
+
+    def _attended(self, pieces: Iterable[Tensor], batch: int) -> Tensor:
         (down, across), patch, first = self.shape.tokens, self.shape.patch, 0
-        patches = self.positions.new_empty(len(day), down, across, len(self.embedding.patch_bias), patch, patch)
+        patches = self.positions.new_empty(batch, down, across, self.shape.inputs, patch, patch)
         for fields in (fields for fields in pieces if fields.shape[1]):
             fields = _extend(fields[:, :, : down * patch], down * patch, across * patch, self.shape.periodic)
             cut = rearrange(fields, "b c (h p) (w q) -> b h w c p q", p=patch, q=patch)
             patches[:, :, :, first : first + fields.shape[1]] = cut
             first += fields.shape[1]
-        tokens = self._embedded(patches.flatten(0, 2).flatten(2)).reshape(len(day), down, across, -1)
-        del patches
-        return tokens + self.positions + self.calendar(day, hour)[:, None, None]
+        return self._embedded(patches.flatten(0, 2).flatten(2)).reshape(batch, down, across, -1)
 
     def _embedded(self, patches: Tensor) -> Tensor:
-        """On a large grid in parts, whose copies of the patches are made again for the backward pass."""
-        parts = [patches[piece] for piece in pieces_of(len(patches), patches[0].numel())]
+        """On a large grid in parts, whose copies of the patches are made again for the backward pass. A GPU
+        needs larger ones, or it would wait for their many small kernels."""
+        size = math.ceil(patches[0].numel() / (1 if patches.is_cpu else 8))
+        parts = [patches[piece] for piece in pieces_of(len(patches), size)]
         if len(parts) == 1:
             return self.embedding(patches)
         return torch.cat([checkpoint(self.embedding, part, use_reentrant=False) for part in parts])

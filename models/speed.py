@@ -1,6 +1,7 @@
 """Making a network's blocks faster or leaner, without changing its parameters or their names."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
@@ -66,6 +67,18 @@ class Block(nn.Module):
             if self.speed.compiled:  # A graph is also bound to its input's strides.
                 return compiled(compute)(self, tokens.contiguous(), *rest)
             return compute(self, tokens, *rest)
+
+
+@contextlib.contextmanager
+def tensor_float(enabled: bool) -> Iterator[None]:
+    """Lets a GPU's float32 products round their factors to 11 bits, which makes them several times as fast. Only
+    for normalised values. The setting is the whole process's, and so holds for the backward pass too."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = before or enabled
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def accelerate(network: nn.Module, speed: Speed) -> None:

@@ -1,7 +1,9 @@
 """Swin Transformer V2 blocks on a grid of tokens of any size, optionally periodic in longitude."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -117,7 +119,8 @@ def _inverse_norm(vectors: Tensor) -> Tensor:
 
 
 class SwinBlock(Block):
-    """Each branch ends in a zero-initialised norm, so a new block is the identity."""
+    """Each branch ends in a norm, as in Swin V2, or with `prenorm` starts with one. Its last weights start at
+    zero."""
 
     def __init__(
         self,
@@ -129,6 +132,7 @@ class SwinBlock(Block):
         periodic: bool = False,
         mlp_ratio: int = 4,
         relative_bias: bool = False,
+        prenorm: bool = False,
     ) -> None:
         super().__init__()
         self.window, self.shifted, self.periodic = window, shifted, periodic
@@ -138,15 +142,24 @@ class SwinBlock(Block):
             nn.Linear(width, mlp_ratio * width), nn.GELU(), nn.Linear(mlp_ratio * width, width)
         )
         self.mlp_norm = nn.LayerNorm(width)
-        nn.init.zeros_(self.attention_norm.weight)
-        nn.init.zeros_(self.mlp_norm.weight)
+        self.prenorm = prenorm
+        nn.init.zeros_(self.attention.out.weight if prenorm else self.attention_norm.weight)
+        nn.init.zeros_(self.mlp.get_parameter("2.weight") if prenorm else self.mlp_norm.weight)
 
-    def compute(self, tokens: Tensor, gains: Tensor | None = None) -> Tensor:
-        """`tokens`: (batch, rows, cols, width). `gains`: (batch, 2), drop-path's factors for the two branches."""
+    def compute(self, tokens: Tensor, gains: Tensor | None = None, modulation: Tensor | None = None) -> Tensor:
+        """`tokens`: (batch, rows, cols, width). `gains`: (batch, 2), drop-path's factors for the two branches.
+        `modulation`: (batch, 2, 2, width), what is added to the scale and to the shift of each branch's norm."""
         windows = Windows.fit((tokens.shape[1], tokens.shape[2]), self.window, self.shifted, self.periodic)
-        tokens = tokens + _scaled(self.attention_norm(self.attention(tokens, windows)), gains, 0)
-        return tokens + _scaled(self.mlp_norm(self.mlp(tokens)), gains, 1)
+        branches: list[Callable[[Tensor], Tensor]] = [partial(self.attention, windows=windows), self.mlp]
+        for which, (branch, norm) in enumerate(zip(branches, (self.attention_norm, self.mlp_norm), strict=True)):
+            own = None if modulation is None else modulation[:, which]
+            change = branch(_normed(tokens, norm, own)) if self.prenorm else _normed(branch(tokens), norm, own)
+            tokens = tokens + (change if gains is None else change * gains[:, which, None, None, None])
+        return tokens
 
 
-def _scaled(branch: Tensor, gains: Tensor | None, which: int) -> Tensor:
-    return branch if gains is None else branch * gains[:, which, None, None, None]
+def _normed(tokens: Tensor, norm: nn.LayerNorm, modulation: Tensor | None) -> Tensor:
+    if modulation is None:
+        return norm(tokens)
+    scale, shift = modulation[:, :, None, None].unbind(1)
+    return torch.addcmul(norm.bias + shift, F.layer_norm(tokens, norm.normalized_shape), norm.weight + scale)

@@ -23,7 +23,7 @@ class DamagedData(BaguanError):
 
 
 def require_format(found: object, supported: int, what: str) -> None:
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise BaguanError(
             f"{what} has format version {found}, and this release reads version {supported}. Upgrade Baguan."
         )

@@ -19,9 +19,13 @@ forecaster:
     token_width: 128
     ensemble_queries: 4
     drop_path: 0.1
+    stem: false
+    mlp_ratio: 4
   pretrain: {steps: 20000, learning_rate: 1.5e-3, validations: 20}
   finetune: {steps: 40000, learning_rate: 1.0e-3, validations: 20}
-  rollout: {steps: 5000, learning_rate: 1.0e-4, buffer: 8}
+  rollout: {steps: 5000, learning_rate: 1.0e-4, validations: 5, validation_samples: 96, buffer: 8}
+
+ensemble: {steps: 10000, learning_rate: 2.0e-4, validations: 10}
 
 baguan:
   decoder: {width: 256, depth: 3, heads: 8}
@@ -32,6 +36,6 @@ evaluate:
   max_lead_hours: 120
 
 runtime:
-  micro_batch: 4
+  micro_batch: 8
   memory_gb: 16
   checkpoint_seconds: 300

@@ -6,3 +6,4 @@ variables: [z, u, v, t, q, t2m, d2m, u10, v10, u100, v100, msl, sp, tcc, lcc, ss
 coarse: {source: zarr, url: "gs://gcp-public-data-arco-era5/ar/full_37-1h-0p25deg-chunk-1.zarr-v3"}
 fine: {source: ncar, resolution: 0.1}
 synthesis: {precision: grib}
+forecaster: {history: 2, network: {synthetic_offset: true}}

@@ -38,6 +38,7 @@ synthesis:
   precision: exact
 
 forecaster:
+  history: 1
   network:
     patch: 9
     max_tokens: 80000
@@ -53,6 +54,11 @@ forecaster:
     calendar: tables
     increments: state
     last_row: copy
+    stem: false
+    prenorm: false
+    conditioned: false
+    mlp_ratio: 4
+    synthetic_offset: false
   partitions: 4  # One for each node.
   pretrain: &pretrain
     steps: 250000
@@ -85,6 +91,17 @@ forecaster:
     validation_samples: 32
     horizon: 12
     buffer: 40
+
+# Not in the paper, and off until you set `members`. Two members of one step fill a card of 80 GB.
+ensemble:
+  <<: *finetune
+  members: 0
+  steps: 10000
+  validations: 10
+  validation_samples: 32
+  unroll: 1
+  single_steps: 0
+  horizon: 4
 
 evaluate:
   period: test

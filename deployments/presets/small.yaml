@@ -31,10 +31,11 @@ synthesis:
   precision: grib
 
 forecaster:
+  history: 2
   network:
     patch: auto
     max_tokens: 100
-    overlap: 0.25
+    overlap: 0.34
     width: 96
     depth: 4
     heads: 4
@@ -46,9 +47,14 @@ forecaster:
     calendar: harmonics
     increments: own
     last_row: pad
+    stem: true
+    prenorm: true
+    conditioned: true
+    mlp_ratio: 2
+    synthetic_offset: true
   partitions: 1
   pretrain: &single_step
-    steps: 800
+    steps: 400
     batch: 16
     optimiser: muon
     learning_rate: 6.0e-3
@@ -63,16 +69,29 @@ forecaster:
     keep: best
   finetune:
     <<: *single_step
-    steps: 2000
-    learning_rate: 4.0e-3
+    steps: 6000
+    learning_rate: 5.0e-3
   rollout:
     <<: *single_step
-    steps: 1000
-    learning_rate: 7.0e-4
-    validations: 5
-    validation_samples: 96
+    steps: 1200
+    learning_rate: 2.0e-4
+    validations: 2
+    validation_samples: 512
     horizon: 12
     buffer: 4
+
+ensemble:
+  <<: *single_step
+  members: 0
+  steps: 1600
+  batch: 8
+  learning_rate: 7.0e-4
+  validations: 2
+  validation_samples: 96
+  keep: last
+  unroll: 6
+  single_steps: 0.8
+  horizon: 12
 
 baguan:
   decoder: {width: 96, depth: 1, heads: 4, shortcut: true}
@@ -89,10 +108,11 @@ baguan:
 
 for_baguan:
   forecaster:
-    network: {depth: 3}
-    pretrain: {steps: 400}
+    history: 1
+    network:
+      {overlap: 0.25, depth: 3, stem: false, prenorm: false, conditioned: false, mlp_ratio: 4, synthetic_offset: false}
     finetune: {steps: 1100, learning_rate: 6.0e-3}
-    rollout: {steps: 120, validations: 3}
+    rollout: {steps: 120, learning_rate: 7.0e-4, validations: 3, validation_samples: 96}
 
 evaluate:
   period: test

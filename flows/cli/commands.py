@@ -152,9 +152,11 @@ def forecast(
     area: Area = None,
     sites: Annotated[str | None, typer.Option(help="A CSV of sites: name, latitude, longitude.")] = None,
     hourly: Annotated[bool, typer.Option("--hourly", help="Interpolate the sites' series to every hour.")] = False,
-    members: Annotated[
-        bool, typer.Option("--members", help="Write an ensemble's members, not their mean.")
-    ] = False,
+    members: Annotated[bool, typer.Option("--members", help="Write an ensemble's members.")] = False,
+    quantiles: Annotated[str, typer.Option(help="Write an ensemble's quantiles, such as 0.1,0.5,0.9.")] = "",
+    probabilities: Annotated[
+        str, typer.Option(help="Write the probabilities of events in SI units, such as 't2m<273.15,ws10>17'.")
+    ] = "",
     downstream: Annotated[
         str | None, typer.Option(help="Use one of `baguan.downstream`, such as regional.")
     ] = None,
@@ -170,6 +172,7 @@ def forecast(
 
     from baguan.tasks.graph.forecast import Options, make_forecast
 
+    product |= {"quantiles": quantiles, "probabilities": probabilities}
     options = Options(model, source, boundary, downstream, members, product, every, trust_code)
     with (terminal := _terminal()).working_on("forecast"):
         make_forecast(pipeline, init, lead, out, terminal, options)

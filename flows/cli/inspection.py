@@ -39,7 +39,9 @@ def describe(location: str) -> Iterator[str]:
         yield from _archive(archive)
     elif folder.exists(MANIFEST) and folder.exists(WEIGHTS):
         yield from _model(about := Description.of(Output(folder, "The model's training")))
-        if about.stored.get("role") == "forecast" and not about.stored.get("interleaves"):
+        if about.stored.get("role") == "forecast" and not (
+            about.stored.get("interleaves") or about.stored.get("noise")
+        ):
             yield f"  {'id':<14}{open_model(folder.url).id}"
     elif archives := [
         one for name in (folder / "archives").names() if (one := Archive.open(folder / "archives" / name))
@@ -142,7 +144,12 @@ def _model(about: Description) -> Iterator[str]:
     yield f"Model of the recipe {stored['recipe']}, trained on {stored['data']} data"
     facts = {"grid": about.grid, "inputs": ", ".join(inputs), "statics": ", ".join(about.statics)}
     facts["only outputs"] = ", ".join(channel.name for channel in about.channels if channel.variable.output_only)
-    facts |= {"makes": stored.get("target"), "stage": stored.get("stage"), "lead (h)": stored.get("lead_hours")}
+    facts |= {
+        "makes": stored.get("target"),
+        "stage": stored.get("stage"),
+        "lead (h)": stored.get("lead_hours"),
+        "input times": stored.get("history"),
+    }
     facts |= {"boundary": stored.get("boundary_width"), **stored.get("periods", {})}
     facts["ancestors"] = "; ".join(f"trained on {periods['train']}" for periods in stored.get("ancestors", []))
     yield from (f"  {name:<14}{value}" for name, value in facts.items() if value)
@@ -158,6 +165,7 @@ def _exported(location: str) -> Iterator[str]:
     model = open_exported(location)
     yield from _model(model.about)
     facts = {"id": model.id, "name": model.notes.get("name"), "all leads (h)": ", ".join(map(str, model.files))}
+    facts["members"] = model.ensemble_model.pruning.members if model.ensemble_model else "none"
     facts["downscales"] = ", ".join(model.downscalers) or "nothing"
     facts["credits"] = "; ".join(model.notes.get("credits", []))
     yield from (f"  {name:<14}{value}" for name, value in facts.items())

@@ -124,6 +124,7 @@ class Terminal(Reporter):
     def show_models(self, models: list[dict[str, Any]]) -> None:
         for model in models:
             marks = [word for key, word in (("current", "this config's"), ("promoted", "promoted")) if model[key]]
+            marks += [f"{model['members']} members"] * bool(model["members"])
             heading = f"  {model['date'][:16].replace('T', ' ')} UTC  {', '.join(model['configs'])}"
             self.console.print(
                 Text.assemble((model["id"], "bold"), heading, (f"  [{', '.join(marks)}]" * bool(marks), "green"))

@@ -31,7 +31,7 @@ def _may_be_done(config: Config, last: Stage) -> bool:
         "archives"
         if last in (Stage.INGEST, Stage.SYNTHESIS)
         else Stage.ROLLOUT
-        if last == Stage.DOWNSTREAM
+        if last in (Stage.ENSEMBLE, Stage.DOWNSTREAM)
         else last
     )
     return "://" in config.root or Path(config.root, folder).exists()

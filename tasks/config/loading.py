@@ -151,6 +151,10 @@ def _check(config: Config, name: str) -> None:
     if config.operations.lead_hours % config.leads[0]:
         raise BaguanError(f"`operations.lead_hours` must be a multiple of {config.leads[0]}.")
     _check_evaluation(config)
+    if config.ensemble.members and (config.recipe == "baguan" or config.forecaster.network.custom):
+        raise BaguanError("`ensemble` needs BaguanHR's own network, whose layer norms take its noise. Drop it.")
+    if config.ensemble.members and config.ensemble.batch % config.forecaster.partitions:
+        raise BaguanError("`ensemble.batch` must be a multiple of `forecaster.partitions`.")
     if config.recipe == "baguan":
         _check_baguan(config)
     for key in config.superres.overrides:
@@ -176,6 +180,8 @@ def _check_baguan(config: Config) -> None:
         raise BaguanError(
             "`forecaster.network.custom` needs `recipe: baguanhr`, since Baguan masks its own tokens."
         )
+    if config.forecaster.history > 1:
+        raise BaguanError("The Baguan recipe takes one input time. Set `forecaster.history: 1`.")
     if config.leads[0] < config.step_hours:
         raise BaguanError(
             "A 1-hour model needs hourly archives. Set `step_hours: 1`, or drop 1 from `baguan.leads`."

@@ -33,7 +33,7 @@ from baguan.tasks.core.settings import Runtime, Settings, as_list
 from baguan.tasks.forecast.settings import BoundarySettings, OperationsSettings
 from baguan.tasks.ingest.sources import AnySourceSettings
 from baguan.tasks.superres.settings import SuperresSettings, SynthesisSettings
-from baguan.tasks.training.settings import BaguanSettings, ForecasterSettings
+from baguan.tasks.training.settings import BaguanSettings, EnsembleSettings, ForecasterSettings
 from baguan.tasks.verify.settings import EvaluateSettings
 
 _LATEST = Period.parse(["2199"]).spans[0][1]
@@ -196,6 +196,7 @@ class Config(Settings):
     superres: SuperresSection
     synthesis: SynthesisSettings
     forecaster: ForecasterSettings
+    ensemble: EnsembleSettings
     baguan: BaguanSettings
     evaluate: EvaluateSettings
     refresh: RefreshSettings = RefreshSettings()
@@ -233,7 +234,11 @@ class Config(Settings):
 
     def shareable(self) -> dict[str, Any]:
         """The settings of the model and its scores, without anything about this machine."""
-        return _shareable(self.model_dump(mode="json", exclude=_NOT_OF_THE_MODEL))
+        return _shareable(
+            self.model_dump(
+                mode="json", exclude=_NOT_OF_THE_MODEL | (set() if self.ensemble.members else {"ensemble"})
+            )
+        )
 
     def digest(self) -> str:
         return fingerprint(self.shareable())

@@ -15,6 +15,7 @@ class Stage(StrEnum):
     PRETRAIN = "pretrain"
     FINETUNE = "finetune"
     ROLLOUT = "rollout"
+    ENSEMBLE = "ensemble"
     DOWNSTREAM = "downstream"
     EVALUATE = "evaluate"
     REPORT = "report"

@@ -25,6 +25,7 @@ from baguan.tasks.ingest.user_files import matching
 from baguan.tasks.model.exported import open_exported
 from baguan.tasks.model.fitness import Fitness
 from baguan.tasks.model.holes import completed, interpolated_with_holes
+from baguan.tasks.model.rollout import input_hours
 from baguan.tasks.model.routes import mean_of
 
 # The last step of IFS forecasts from 00 and 12 UTC, and of those in between.
@@ -176,10 +177,11 @@ class Boundary:
         fitness = Fitness.of(
             ensemble.models[min(model.files)], about.channels, about.grid, catalogue, f"The driving model {path}"
         )
-        initial = fitness.start(
-            outer.series([self.start], self.reporter).read([self.start]),
-            f"The analysis of {format_time(self.start)} for the driving model",
-        )
+        times = self.start + input_hours(ensemble.main)
+        analyses = outer.series(times, self.reporter).read(times)
+        for time, state in zip(times, analyses, strict=True):
+            fitness.start(state[None], f"The analysis of {format_time(time)} for the driving model")
+        initial = analyses[None] if len(times) > 1 else analyses
         leads = [time - self.start for time in self.times]
         for ours, lead, members in zip(
             states, leads, ensemble.forecast(initial, np.array([self.start]), leads), strict=True

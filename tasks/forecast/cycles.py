@@ -80,8 +80,8 @@ class CycleJob(Job):
         self._obstacle = f"The newest analysis is of {format_time(latest)}." if latest else "There is no analysis."
         for start in self._cycles(min(latest or 0, now()), max([oldest, *(start + 1 for start in done)])):
             try:
-                if not conditions.has(start, reporter):
-                    raise NotPublished(f"The analysis of {format_time(start)} has not been published.")
+                if absent := conditions.absent(self.forecasting.input_times([start]), reporter):
+                    raise NotPublished(f"The analysis of {format_time(absent[-1])} has not been published.")
                 self._publish(start, reporter)
                 return True
             except NotPublished as error:
@@ -108,7 +108,11 @@ class CycleJob(Job):
                 folder / FORECAST, forecast, states
             )
             for name, writer in writers.items():
-                writer.write(folder / name, forecast, read_netcdf(folder / FORECAST, about.channels))
+                if writer.product.of_ensemble:
+                    members = self.forecasting.of_members(writer.product)
+                    writer.write(folder / name, *members(start, self.settings.lead_hours, reporter, members=True))
+                else:
+                    writer.write(folder / name, forecast, read_netcdf(folder / FORECAST, about.channels))
             note = {"format": FORMAT_VERSION, **forecast.attributes, "files": [FORECAST, *writers]}
             note |= {"channels": [channel.to_json() for channel in about.channels], "grid": about.grid.to_json()}
             note |= {

@@ -100,7 +100,7 @@ class Downscaling:
             return (product.select(state[None]) for state in self._states(fields_of(starts[0]), times))
 
         return Hindcast(
-            product.selection.channels,
+            product.distribution.channels,
             product.grid,
             data.starts,
             leads,

@@ -1,6 +1,9 @@
 """A forecast as GRIB 2, in ECMWF's parameter tables."""
 
 import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ import eccodes
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
+from baguan.tasks.forecast.distribution import Event
 from baguan.tasks.forecast.selection import WIND_HEIGHTS
 from baguan.tasks.forecast.writer import Forecast, States
 from baguan.tasks.ingest.grib_writer import GribEncoder
@@ -28,8 +32,18 @@ _WINDS = {
 }
 
 
-def _encoder(channel: Channel, grid: Grid) -> GribEncoder:
+# GRIB's product templates of an instant and of an accumulation.
+_TEMPLATES = {"member": (1, 11), "quantile": (6, 10), "probability": (5, 9)}
+_ENSEMBLE_FORECAST, _PERTURBED, _PROBABILITY = 4, 4, 8
+# Code table 4.9: above the lower limit, and below the upper.
+_ABOVE, _BELOW = 3, 4
+
+
+def _encoder(channel: Channel, grid: Grid, kind: str = "", **own: Any) -> GribEncoder:
     keys: dict[str, Any] = _KEYS | ({} if channel.variable.param_id else _WINDS.get(channel.name, {}))
+    if kind:
+        keys |= {"productDefinitionTemplateNumber": _TEMPLATES[kind][bool(channel.variable.accumulation_hours)]}
+        keys |= {"typeOfGeneratingProcess": _ENSEMBLE_FORECAST, **own}
     if channel.variable.param_id or "paramId" in keys:
         with contextlib.suppress(eccodes.CodesInternalError):
             return GribEncoder(channel, grid, 2, **keys)
@@ -38,11 +52,31 @@ def _encoder(channel: Channel, grid: Grid) -> GribEncoder:
     )
 
 
-def write_grib2(path: Path, forecast: Forecast, states: States) -> None:
+def _encoders(forecast: Forecast, events: Sequence[Event]) -> Iterator[GribEncoder]:
+    """In the order of a state's fields."""
+    grid, axis = forecast.grid, forecast.ensemble
+    for channel, above, threshold in events:
+        limit, digits = "Lower" if above else "Upper", 8 - math.ceil(math.log10(abs(threshold) or 1e8))
+        keys = {f"scaleFactorOf{limit}Limit": digits, f"scaledValueOf{limit}Limit": round(threshold * 10**digits)}
+        kinds = {"typeOfProcessedData": _PROBABILITY, "probabilityType": _ABOVE if above else _BELOW}
+        yield _encoder(channel, grid, "probability", **kinds, **keys)
+    for value in () if events else axis.values if axis else [0]:
+        keys = {}
+        if axis and axis.name == "member":
+            keys = {"typeOfProcessedData": _PERTURBED, "numberOfForecastsInEnsemble": len(axis.values)}
+            keys["perturbationNumber"] = int(value)
+        elif axis:
+            keys = {"percentileValue": round(100 * value)}
+        yield from (_encoder(channel, grid, axis.name if axis else "", **keys) for channel in forecast.channels)
+
+
+def write_grib2(path: Path, forecast: Forecast, states: States, events: Sequence[Event] = ()) -> None:
+    """With `events`, the channels are their probabilities, which GRIB holds in percent."""
     with contextlib.ExitStack() as stack, path.open("wb") as file:
-        encoders = [stack.enter_context(_encoder(channel, forecast.grid)) for channel in forecast.channels]
+        encoders = [stack.enter_context(encoder) for encoder in _encoders(forecast, events)]
         for lead, state in states:
-            for channel, encoder, field in zip(forecast.channels, encoders, state, strict=True):
+            fields = (100 * state if events else state).reshape(-1, *forecast.grid.shape)
+            for channel, encoder, field in zip(itertools.cycle(forecast.channels), encoders, fields, strict=False):
                 # A sum that began before the start, as an hourly model's first ones do, has no range of steps.
                 if (hours := channel.variable.accumulation_hours) <= lead:
                     file.write(encoder.encode(field, forecast.start, lead, lead - hours if hours else None))

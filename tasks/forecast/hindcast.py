@@ -16,7 +16,7 @@ from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.forecast.hindcast_store import Hindcast
 from baguan.tasks.forecast.making import Forecasting, as_forcing, attributes_of
 from baguan.tasks.forecast.products import ProductWriter
-from baguan.tasks.forecast.writer import padded
+from baguan.tasks.forecast.writer import member_axis, padded
 from baguan.tasks.ingest.forecast_files import ForecastFiles
 from baguan.tasks.model.fitness import Fitness
 from baguan.tasks.model.rollout import Forcing
@@ -56,12 +56,7 @@ def _described(driver: Any) -> Any:
 
 
 def hindcast_of(
-    forecasting: Forecasting,
-    starts: list[int],
-    lead_hours: int,
-    product: ProductWriter,
-    members: bool,
-    reporter: Reporter,
+    forecasting: Forecasting, starts: list[int], lead_hours: int, product: ProductWriter, reporter: Reporter
 ) -> Hindcast:
     """Raises now unless every start has its analysis, and the last its boundary. The states are made later."""
     about, leads, attributes = (
@@ -69,14 +64,16 @@ def hindcast_of(
         forecasting.leads(lead_hours),
         attributes_of(forecasting.model),
     )
-    bounded, driver, times = about.architecture.boundary_width, None, np.array(starts)
+    bounded, driver = about.architecture.boundary_width, None
     if bounded:
         driver, _, attributes["boundary"] = forecasting.boundary(starts[-1], leads, reporter).resolved(
             forecasting.driver
         )
-        times = times if driver else np.unique(times[:, None] + [0, *leads])
-    analyses = forecasting.conditions.series(times, reporter)
-    count = forecasting.most_members(lead_hours) if members else None
+    analyses = forecasting.analyses(
+        starts, reporter, np.add.outer(starts, leads).ravel() if bounded and not driver else ()
+    )
+    members = product.product.of_ensemble
+    axis = product.distribution.axis(member_axis(forecasting.most_members(lead_hours))) if members else None
 
     def forcing_of(batch: Sequence[int]) -> Forcing:
         boundaries = [forecasting.boundary(start, leads, reporter) for start in batch]
@@ -91,11 +88,13 @@ def hindcast_of(
         made = forecasting.ensemble.forecast(forecasting.initial(analyses, batch), np.array(batch), leads, forcing)
         for lead, states in zip(leads, made, strict=True):
             _require_fit(forecasting.fitness, states, batch, lead)
-            chosen = product.select((states if count else mean_of(states)).cpu().numpy())
-            yield padded(chosen, count).swapaxes(0, 1) if count else chosen
+            chosen = product.select((states if members else mean_of(states)).cpu().numpy())
+            yield padded(chosen, len(axis.values)).swapaxes(0, 1) if axis else chosen
 
     def inputs() -> list[object]:
-        return [attributes, analyses.digest(), driver and _described(forecasting.driver)]
+        return [attributes, forecasting.model.id, analyses.digest(), driver and _described(forecasting.driver)]
 
     batch = int(np.clip(_BATCH_BYTES // (4 * len(about.channels) * math.prod(about.grid.shape)), 1, _MOST_AT_ONCE))
-    return Hindcast(product.selection.channels, product.grid, starts, leads, attributes, make, inputs, batch, count)
+    return Hindcast(
+        product.distribution.channels, product.grid, starts, leads, attributes, make, inputs, batch, axis
+    )

@@ -18,14 +18,21 @@ from baguan.storage.variables import Channel
 from baguan.storage.zarr_layout import consolidate
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.forecast.products import appearing_whole
-from baguan.tasks.forecast.writer import by_variable, dimensions_of, explained, moments, spatial_coordinates
+from baguan.tasks.forecast.writer import (
+    EnsembleAxis,
+    by_variable,
+    dimensions_of,
+    explained,
+    moments,
+    spatial_coordinates,
+)
 
 _PROGRESS = "progress.json"
 
 
 @dataclass(frozen=True)
 class Hindcast:
-    """`make` takes up to `batch` starts, and yields their states (starts, [members,] channels, rows, cols) at each
+    """`make` takes up to `batch` starts, and yields their states (starts, [ensemble,] channels, rows, cols) at each
     lead. `inputs` identifies all that decides them."""
 
     channels: Sequence[Channel]
@@ -36,20 +43,20 @@ class Hindcast:
     make: Callable[[Sequence[int]], Iterator[np.ndarray]]
     inputs: Callable[[], Any]
     batch: int = 1
-    members: int | None = None
+    ensemble: EnsembleAxis | None = None
 
     def _create(self, store: Any) -> None:
         starts, leads = moments(self.starts), np.array(self.leads, "timedelta64[h]").astype("timedelta64[ns]")
         coordinates = {
             "init_time": ("init_time", starts, {"standard_name": "forecast_reference_time"}),
             "lead_time": ("lead_time", leads, {"standard_name": "forecast_period"}),
-            **spatial_coordinates(self.channels, self.grid, self.members),
+            **spatial_coordinates(self.channels, self.grid, self.ensemble),
         }
         axes = xr.Dataset({}, coordinates, {"Conventions": "CF-1.11", **self.attributes})
         axes.to_zarr(store, mode="w", consolidated=False, encoding={"lead_time": {"units": "hours"}})
         group = zarr.open_group(store, mode="r+")
         for variable in {channel.variable.name: channel.variable for channel in self.channels}.values():
-            names = ("init_time", "lead_time", *dimensions_of(variable, self.members))
+            names = ("init_time", "lead_time", *dimensions_of(variable, self.ensemble))
             group.create_array(
                 variable.name,
                 shape=tuple(axes.sizes[name] for name in names),
@@ -83,7 +90,7 @@ class Hindcast:
         work = Folder(str(path.absolute().with_name(f".{path.name}.unfinished")))
         store, shape = Path(work.locate("data.zarr")), [c.name for c in self.channels]
         identity = fingerprint(
-            [shape, self.grid.to_json(), self.starts, self.leads, self.batch, self.members, self.inputs()]
+            [shape, self.grid.to_json(), self.starts, self.leads, self.batch, repr(self.ensemble), self.inputs()]
         )
         with Lease(work / "lease", reporter.info):
             progress = work.read_json(_PROGRESS) or {}

@@ -18,7 +18,7 @@ from baguan.storage.variables import Channel
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.files import FilesSource
 from baguan.tasks.ingest.refresh import Refresh
-from baguan.tasks.ingest.source import SourceContext
+from baguan.tasks.ingest.source import OR_DO_WITHOUT, SourceContext
 from baguan.tasks.ingest.sources import open_source
 from baguan.tasks.ingest.stage import Ingest, wanted_fields
 from baguan.tasks.ingest.unarchived import Fields
@@ -95,8 +95,7 @@ class InitialConditions:
         if lacking := [channel.name for channel in self.inputs if not ingest.source.offers(channel)]:
             raise BaguanError(
                 f"The {self.context.role} source has no {', '.join(lacking)}, so no forecast could start from "
-                "it. List them "
-                "under `output_only`, drop them from `variables`, or choose another source."
+                "it. List them under `output_only`, drop them from `variables`, or choose another source."
             )
 
     def latest(self) -> int | None:
@@ -120,9 +119,9 @@ class InitialConditions:
             archive = self._on_our_grid(ingest)
             ingest.check(reporter)
         except BaguanError as error:
-            raise BaguanError(
-                f"There is no analysis at {describe_times(times, self.context.step_hours)}. {error}"
-            ) from None
+            lack = "There is no analysis at" if len(times) == 1 else "An analysis is absent within"
+            cause = str(error).replace(OR_DO_WITHOUT, "")
+            raise BaguanError(f"{lack} {describe_times(times, self.context.step_hours)}. {cause}") from None
         for job in ingest.jobs:
             job.run(reporter)
         ingest.require_analyses(channels or self.inputs, np.asarray(times))
@@ -138,16 +137,19 @@ class InitialConditions:
             job.run(reporter)
         return ingest
 
-    def has(self, time: int, reporter: Reporter) -> bool:
-        ingest = self.gather(self.inputs, [time], reporter)
-        return all(ingest.has_analysis(channel, time) for channel in self.inputs)
+    def absent(self, times: Times, reporter: Reporter) -> list[int]:
+        """Those of the times of which no whole analysis can be had."""
+        ingest = self.gather(self.inputs, times, reporter)
+        return [
+            int(time) for time in times if not all(ingest.has_analysis(channel, time) for channel in self.inputs)
+        ]
 
     def newest(self, max_age_hours: int, reporter: Reporter) -> int:
         if (latest := self.latest()) is None:
             self.series([now() - now() % 6], reporter)
             raise BaguanError(f"The {self.context.role} source has no time with all of the model's inputs.")
         for time in range(latest, now() - max_age_hours - 1, -self.context.step_hours):
-            if self.has(time, reporter):
+            if not self.absent([time], reporter):
                 return time
         cure = f"Its newest is of {format_time(latest)}, which is stale. Name it with `--init` to use it anyway."
         raise BaguanError(

@@ -14,8 +14,8 @@ import zarr
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
+from baguan.tasks.forecast.distribution import Distribution
 from baguan.tasks.forecast.grib2 import write_grib2
-from baguan.tasks.forecast.selection import Selection
 from baguan.tasks.forecast.settings import Product
 from baguan.tasks.forecast.site_series import read_sites, write_sites
 from baguan.tasks.forecast.writer import Forecast, States, write_netcdf, write_zarr
@@ -45,7 +45,7 @@ class ProductWriter:
     """Making one checks the product against the model, before anything is fetched or run."""
 
     def __init__(self, product: Product, channels: Sequence[Channel], grid: Grid) -> None:
-        self.product, self.selection = product, Selection(channels, product.variables)
+        self.product, self.distribution = product, Distribution(product, channels)
         self.grid = crop(grid, product.area) if product.area else grid
         self.sites = read_sites(Path(product.sites), grid) if product.sites else None
         rows, cols = (positions.round().astype(int) for positions in grid.positions_of(self.grid))
@@ -53,28 +53,30 @@ class ProductWriter:
 
     def select(self, states: np.ndarray) -> np.ndarray:
         """From the model's (..., channels, rows, cols) to the product's variables and area."""
-        return self.selection(np.asarray(states[self._window]))
+        return self.distribution(np.asarray(states[self._window]))
 
     def selected(self, forecast: Forecast, states: States) -> tuple[Forecast, States]:
         chosen = ((lead, self.select(state)) for lead, state in states)
-        return replace(forecast, channels=self.selection.channels, grid=self.grid), chosen
+        own = self.distribution
+        return replace(
+            forecast, channels=own.channels, grid=self.grid, ensemble=own.axis(forecast.ensemble)
+        ), chosen
 
     def write(self, path: Path, forecast: Forecast, states: States) -> None:
         kind = self.product.format
-        if (forecast.members and kind not in ("nc", "zarr")) or (
-            forecast.mean_hours and (kind == "grib2" or self.product.hourly)
-        ):
+        if forecast.mean_hours and (kind == "grib2" or self.product.hourly):
             raise BaguanError(
-                "Members and two-week means are written as they are, to .nc or .zarr. Choose such an `--out`."
+                "Two-week means are written as they are, to .nc, .zarr or .csv. Choose such an `--out`."
             )
         if self.product.sites and path.exists() and path.samefile(self.product.sites):
             raise BaguanError(f"{path} is the list of sites. Choose another `--out`.")
         with appearing_whole(path) as unfinished:
             if self.sites is not None:
-                write_sites(unfinished, forecast, states, self.sites, self.product.variables, self.product.hourly)
+                write_sites(unfinished, forecast, states, self.sites, self.distribution, self.product.hourly)
+            elif kind == "grib2":
+                write_grib2(unfinished, *self.selected(forecast, states), self.distribution.events)
             else:
-                write = {"nc": write_netcdf, "zarr": write_zarr, "grib2": write_grib2}[kind]
-                write(unfinished, *self.selected(forecast, states))
+                (write_netcdf if kind == "nc" else write_zarr)(unfinished, *self.selected(forecast, states))
 
 
 @contextlib.contextmanager

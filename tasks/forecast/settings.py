@@ -1,7 +1,7 @@
 """The settings of boundaries, of what a forecast is written as, and of operations."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -41,6 +41,10 @@ class BoundarySettings(Settings):
     )
 
 
+def _between_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else as_list(value)
+
+
 class Product(Settings):
     format: Literal["nc", "zarr", "grib2", "csv"] = Field(description="`csv` is for `sites`.")
     variables: Annotated[list[str], BeforeValidator(as_list)] = Field(
@@ -49,6 +53,27 @@ class Product(Settings):
     area: AreaSetting | None = Field(None, description="North/west/south/east; by default the whole grid.")
     sites: str | None = Field(None, description="A CSV with a name, latitude and longitude for each.")
     hourly: bool = Field(False, description="Interpolate the sites' series to every hour.")
+    members: bool = Field(False, description="The ensemble's members.")
+    quantiles: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], BeforeValidator(_between_commas)] = Field(
+        [], max_length=99, description="The ensemble's quantiles, such as [0.1, 0.5, 0.9]."
+    )
+    probabilities: Annotated[list[str], BeforeValidator(_between_commas)] = Field(
+        [], max_length=99, description="The ensemble's probabilities of events such as `t2m<273.15`, in SI units."
+    )
+
+    @property
+    def of_ensemble(self) -> bool:
+        return bool(self.members or self.quantiles or self.probabilities)
+
+    @model_validator(mode="after")
+    def _one_view_of_the_ensemble(self) -> "Product":
+        if self.members + bool(self.quantiles) + bool(self.probabilities) > 1:
+            raise ValueError("give one of members, quantiles and probabilities")
+        if self.probabilities and self.variables:
+            raise ValueError("probabilities name their own variables")
+        if self.format == "grib2" and any(abs(100 * share - round(100 * share)) > 1e-6 for share in self.quantiles):
+            raise ValueError("GRIB holds only whole percentiles")
+        return self
 
     @model_validator(mode="after")
     def _sites_are_a_table(self) -> "Product":

@@ -1,6 +1,5 @@
 """A forecast at named sites, as a CSV."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +10,9 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Times, to_datetime64
 from baguan.storage.variables import Channel
+from baguan.tasks.forecast.distribution import Distribution
 from baguan.tasks.forecast.hourly import hourly_sunshine, interpolated
-from baguan.tasks.forecast.selection import Selection
-from baguan.tasks.forecast.writer import Forecast, States
+from baguan.tasks.forecast.writer import Forecast, States, padded
 from baguan.tasks.observations import cells
 from baguan.tasks.observations.sites import Sites, within
 from baguan.tasks.observations.spreadsheets import write_csv
@@ -78,24 +77,34 @@ def _hourly_channel(channel: Channel) -> Channel:
 
 
 def write_sites(
-    path: Path, forecast: Forecast, states: States, sites: pd.DataFrame, names: Sequence[str], hourly: bool
+    path: Path, forecast: Forecast, states: States, sites: pd.DataFrame, distribution: Distribution, hourly: bool
 ) -> None:
-    """A row for each site and time. Values are bilinear, and empty beside a masked point."""
-    at, selection = Sites(forecast.grid, sites.latitude, sites.longitude), Selection(forecast.channels, names)
-    found = {lead: at(state) for lead, state in states}
-    leads, values, channels = np.array(list(found)), np.stack(list(found.values()), axis=1), selection.channels
+    """A row for each site, time, and member or quantile. Values are bilinear, and empty beside a masked point. Each
+    member is brought to the sites and hours before they are combined."""
+    at, count = (
+        Sites(forecast.grid, sites.latitude, sites.longitude),
+        len(forecast.ensemble.values) if forecast.ensemble else 1,
+    )
+    found = {lead: padded(at(state if forecast.ensemble else state[None]), count) for lead, state in states}
+    leads, values, channels = np.array(list(found)), np.stack(list(found.values()), axis=2), distribution.channels
     spread = any(channel.variable.accumulation_hours > 1 for channel in channels)
     if hourly:
-        values = _to_hours(forecast, leads, values, sites, at)
+        if any(event.channel.variable.accumulation_hours for event in distribution.events):
+            raise BaguanError("A threshold of a sum holds for its own period. Drop `--hourly`.")
+        values = np.stack([_to_hours(forecast, leads, member, sites, at) for member in values])
         leads, channels = np.arange(1, leads[-1] + 1), [_hourly_channel(channel) for channel in channels]
-    table = sites.merge(pd.DataFrame({"lead_hours": leads}), how="cross")
+    table, axis = (
+        sites.merge(pd.DataFrame({"lead_hours": leads}), how="cross"),
+        distribution.axis(forecast.ensemble),
+    )
+    table = table.merge(pd.DataFrame({axis.name: axis.values}), how="cross") if axis else table
+    # To (channels, sites, leads, members or quantiles), which is the order of the rows.
+    values = distribution(values).reshape(-1, len(channels), len(leads), len(sites)).transpose(1, 3, 2, 0)
     times = forecast.start + table.lead_hours.to_numpy()
     table.insert(3, "time", _stamps(times))
     for hours in sorted({forecast.mean_hours or channel.variable.accumulation_hours for channel in channels} - {0}):
         table[f"start_of_{hours}h"] = _stamps(times - hours)
-    columns = {
-        f"{c.name} ({c.variable.units})": own.T.ravel() for c, own in zip(channels, selection(values), strict=True)
-    }
+    columns = {f"{c.name} ({c.variable.units})": own.ravel() for c, own in zip(channels, values, strict=True)}
     between = hourly & (spread | ~table.lead_hours.isin(list(found)))
     labels = {"interpolated": np.where(between, "yes", "no"), "model": forecast.attributes["baguan_model"]}
     labels |= {

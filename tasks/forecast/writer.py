@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import netCDF4
 import numpy as np
@@ -19,6 +19,17 @@ from baguan.storage.zarr_layout import COORDINATE_ATTRIBUTES, consolidate
 
 # Each lead in hours, and its state (channels, rows, cols).
 States = Iterable[tuple[int, np.ndarray]]
+
+
+class EnsembleAxis(NamedTuple):
+    """`member` with their numbers, or `quantile` with their probabilities."""
+
+    name: str
+    values: Sequence[float]
+
+
+def member_axis(count: int) -> EnsembleAxis:
+    return EnsembleAxis("member", range(count))
 
 
 def levels_of(channels: Sequence[Channel]) -> list[int]:
@@ -41,20 +52,25 @@ def by_variable(channels: Sequence[Channel], states: np.ndarray) -> Iterator[tup
             )
 
 
-def spatial_coordinates(channels: Sequence[Channel], grid: Grid, members: int | None) -> dict[str, Any]:
+def spatial_coordinates(channels: Sequence[Channel], grid: Grid, ensemble: EnsembleAxis | None) -> dict[str, Any]:
     axes = {
         "level": np.array(levels_of(channels), np.int32),
         "latitude": grid.latitudes,
         "longitude": grid.longitudes,
     }
     coordinates = {name: (name, axis, COORDINATE_ATTRIBUTES[name]) for name, axis in axes.items() if len(axis)}
-    return coordinates | (
-        {"member": ("member", np.arange(members), {"standard_name": "realization"})} if members else {}
-    )
+    if ensemble:
+        about = (
+            {"standard_name": "realization"}
+            if ensemble.name == "member"
+            else {"long_name": "Quantile", "units": "1"}
+        )
+        coordinates[ensemble.name] = (ensemble.name, np.array(ensemble.values), about)
+    return coordinates
 
 
-def dimensions_of(variable: Variable, members: int | None) -> tuple[str, ...]:
-    return (*["member"] * bool(members), *["level"] * variable.on_levels, "latitude", "longitude")
+def dimensions_of(variable: Variable, ensemble: EnsembleAxis | None) -> tuple[str, ...]:
+    return (*([ensemble.name] if ensemble else []), *["level"] * variable.on_levels, "latitude", "longitude")
 
 
 def padded(members: np.ndarray, count: int) -> np.ndarray:
@@ -64,13 +80,14 @@ def padded(members: np.ndarray, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Forecast:
-    """With `members`, states have them along a first axis. With `mean_hours`, they are means up to their time."""
+    """With an `ensemble`, states have that as their first axis. With `mean_hours`, they are means up to their
+    time."""
 
     channels: Sequence[Channel]
     grid: Grid
     start: int
     attributes: dict[str, Any]
-    members: int | None = None
+    ensemble: EnsembleAxis | None = None
     mean_hours: int = 0
     # The input channels at the start.
     initial: Callable[[], np.ndarray] | None = None
@@ -81,13 +98,15 @@ class Forecast:
         means = {"cell_methods": "time: mean"} if self.mean_hours else {}
         variables = {
             one.name: xr.Variable(
-                ("time", *dimensions_of(one, self.members)), fields[None], one.attributes() | means
+                ("time", *dimensions_of(one, self.ensemble)), fields[None], one.attributes() | means
             )
-            for one, fields in by_variable(self.channels, padded(state, self.members) if self.members else state)
+            for one, fields in by_variable(
+                self.channels, padded(state, len(self.ensemble.values)) if self.ensemble else state
+            )
         }
         time = moments([self.start + lead])
         coordinates: dict[str, Any] = {"time": ("time", time, COORDINATE_ATTRIBUTES["time"])}
-        coordinates |= spatial_coordinates(self.channels, self.grid, self.members)
+        coordinates |= spatial_coordinates(self.channels, self.grid, self.ensemble)
         of_a_forecast = {
             "forecast_reference_time": ((), moments(self.start), {"standard_name": "forecast_reference_time"}),
             "forecast_period": ("time", [lead], {"standard_name": "forecast_period", "units": "hours"}),

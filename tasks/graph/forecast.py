@@ -148,7 +148,9 @@ def make_forecast(
 ) -> int:
     """One forecast, or for a range of starts a hindcast. Returns the first start."""
     options = options or Options()
-    product = checked(Product, "the options", format=format_of(out), **options.product)
+    product = checked(
+        Product, "the options", format=format_of(out), **{"members": options.members} | options.product
+    )
     inputs = {
         "--from": options.source and parse_origin("initial", "`--from`", options.source),
         "--boundary": options.boundary and parse_origin("forecasts", "`--boundary`", options.boundary),
@@ -178,6 +180,7 @@ def _write_forecast(
 ) -> int:
     with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
         forecasting = forecasting_of(pipeline, options, Path(scratch))
+        forecasting = forecasting.of_members(product) if product.of_ensemble else forecasting
         about = forecasting.model.about
         operations = pipeline.config.operations if pipeline else OperationsSettings()
         writer = ProductWriter(product, about.channels, about.grid)
@@ -190,7 +193,7 @@ def _write_forecast(
             step = forecasting.conditions.context.step_hours
             starts = parse_starts(init, parse_lead(options.every, step, "--every"), step)
             hours = parse_lead(lead, min(forecasting.model.files))
-            hindcast_of(forecasting, starts, hours, writer, options.members, reporter).write(out, reporter)
+            hindcast_of(forecasting, starts, hours, writer, reporter).write(out, reporter)
             return starts[0]
         hours = 0 if options.downstream == "subseasonal" else parse_lead(lead, min(forecasting.model.files))
         start, forcing = _start(init, forecasting.conditions, operations.max_age_hours, reporter), None
@@ -199,7 +202,7 @@ def _write_forecast(
             return start
         if pipeline and options.downstream == "regional":
             forcing = _outer_tokens(pipeline, forecasting, start, reporter)
-        writer.write(out, *forecasting(start, hours, reporter, options.members, forcing))
+        writer.write(out, *forecasting(start, hours, reporter, product.of_ensemble, forcing))
     return start
 
 

@@ -10,6 +10,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time, now
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.forecast.making import model_with_members
 from baguan.tasks.forecast.products import ProductWriter, appearing_whole
 from baguan.tasks.forecast.promotion import own_promotions
 from baguan.tasks.graph.destinations import require_harmless
@@ -75,6 +76,8 @@ def promote(pipeline: Pipeline, reporter: Reporter, choice: str | None = None) -
     operations = pipeline.config.operations
     for product in operations.products.values():
         ProductWriter(product, about.channels, about.grid)
+        if product.of_ensemble:
+            model_with_members(model, product)
     conditions = initial_conditions(pipeline, about.grid, about.channels)
     conditions.require_inputs(reporter)
     if (latest := conditions.latest()) is not None and latest < now() - operations.max_age_hours:

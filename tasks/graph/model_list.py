@@ -88,10 +88,11 @@ def list_models(pipeline: Pipeline) -> list[dict[str, Any]]:
                 "date": stored.output.finished_at(),
                 "differences": {key: settings[name].get(key) for key in differing},
             }
+            row["members"] = ensemble.pruning.members if (ensemble := stored.model.ensemble_model) else 0
             table = stored.scorecard and stored.scorecard.read(SCORES)
         else:  # Only its promoted copy is left.
             row |= {"path": (path := promotions.location(name)), "configs": [open_exported(path).notes["name"]]}
-            row |= {"date": root.fs.modified(path), "differences": {}}
+            row |= {"date": root.fs.modified(path), "differences": {}, "members": 0}
             table = read_entry(path, SCORES)
         rows.append(row | {"date": row["date"].isoformat(), "scores": headline_scores(table) if table else None})
     return sorted(rows, key=lambda row: row["date"])

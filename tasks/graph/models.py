@@ -20,6 +20,7 @@ from baguan.tasks.model.routes import Pruning
 from baguan.tasks.training.lineage import Ancestor, folder_of
 
 PROMOTED = "promoted"
+_USUAL_MEMBERS = 10
 
 
 def trained_model(pipeline: Pipeline, downstream: str | None = None) -> FinishedModel:
@@ -33,10 +34,18 @@ def trained_model(pipeline: Pipeline, downstream: str | None = None) -> Finished
             f"There is no {downstream} model. It needs `recipe: baguan`, and a place in `baguan.downstream`."
         )
     if any(job.state() != "done" for job in jobs):
-        raise BaguanError("There is no finished forecaster for these settings and data. `baguan run` trains it.")
+        raise BaguanError(
+            "There is no finished forecaster for these settings and data. `baguan run` trains it. "
+            "`baguan models` lists those of other settings, which `--model` takes."
+        )
     pruning = Pruning() if downstream else recipe.forecaster.pruning
     downscalers = {job.channel.name: job.output for job in recipe.superres if job.state() == "done"}
-    return FinishedModel({job.architecture.lead_hours: job.output for job in jobs}, pruning, {}, downscalers)
+    members = None
+    if not downstream and recipe.ensemble and recipe.ensemble.jobs[6].state() == "done":
+        members = FinishedModel({6: recipe.ensemble.jobs[6].output}, recipe.ensemble.pruning)
+    return FinishedModel(
+        {job.architecture.lead_hours: job.output for job in jobs}, pruning, {}, downscalers, members
+    )
 
 
 class StoredModel(NamedTuple):
@@ -54,11 +63,24 @@ def finished_outputs(root: Folder, stage: Stage, prefix: str = "") -> list[tuple
     return sorted(found, key=lambda one: one[0].finished_at())
 
 
-def _with_downscalers(files: Mapping[int, Output], pruning: Pruning) -> FinishedModel:
+def _ensemble_of(forecaster: Output) -> FinishedModel | None:
+    """The newest under its root, with as many members as it was last scored with."""
+    root, weights = Folder(forecaster.folder.url.rsplit("/", 2)[0]), forecaster.digest(WEIGHTS)
+    for output, inputs in reversed(finished_outputs(root, Stage.ENSEMBLE)):
+        if inputs["starting weights"] == weights:
+            scored = (own["model"] for _, own in finished_outputs(root, Stage.EVALUATE, "ensemble-"))
+            counts = [pruning["members"] for parts, pruning in scored if parts[0][0] == output.digest(WEIGHTS)]
+            return FinishedModel({6: output}, Pruning([_USUAL_MEMBERS, *counts][-1]))
+    return None
+
+
+def _with_companions(files: Mapping[int, Output], pruning: Pruning) -> FinishedModel:
+    """With its super-resolution models and its ensemble, as far as they are under its root."""
     model = FinishedModel(files, pruning)
     lineage = Ancestor(model.main, model.about)
     found = {channel.name: lineage.made_with(f"superres {channel.name}") for channel in model.about.channels}
-    return replace(model, downscalers={name: one[1] for name, one in found.items() if one})
+    downscalers = {name: one[1] for name, one in found.items() if one}
+    return replace(model, downscalers=downscalers, ensemble_model=_ensemble_of(files[min(files)]))
 
 
 def stored_models(root: Folder) -> dict[str, StoredModel]:
@@ -78,7 +100,7 @@ def stored_models(root: Folder) -> dict[str, StoredModel]:
             found.append((files, Pruning(**pruning), cards.get(scored.digest())))
     models = {}
     for files, pruning, card in sorted(found, key=lambda one: order.index(one[2]) if one[2] else -1):
-        model = _with_downscalers(files, pruning)
+        model = _with_companions(files, pruning)
         models[model.id] = StoredModel(model, files.get(6) or files[min(files)], card)
     return models
 
@@ -94,7 +116,7 @@ def open_model(location: str, what: str = "`--model`") -> FinishedModel:
         for stored in reversed(stored_models(Folder(folder.url.rsplit("/", 2)[0])).values()):
             if stored.output.folder == folder:
                 return stored.model
-    return _with_downscalers({main.about.architecture.lead_hours: main.output}, Pruning())
+    return _with_companions({main.about.architecture.lead_hours: main.output}, Pruning())
 
 
 def promotions_of(pipeline: Pipeline) -> Promotions:

@@ -1,8 +1,9 @@
 """`baguan study`: the runs that a study needs. They share one root, and so all that they have in common."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
@@ -73,7 +74,10 @@ class StudyPlan:
             for label, changes in variants.items():
                 budget = results[0].steps if results and self.study.equal_steps else None
                 try:
-                    results.append(self._planned(label, changes, seed, budget))
+                    if self.study.kind == "efficiency":
+                        results += self._at_each_length(label, changes, seed)
+                    else:
+                        results.append(self._planned(label, changes, seed, budget))
                 except BaguanError as error:
                     raise BaguanError(f"The variant '{label}' cannot run. {error}") from None
         first = self.parts[0].pipeline
@@ -89,7 +93,7 @@ class StudyPlan:
 
     def _variants(self) -> Iterator[tuple[str, Changes]]:
         periods = self.pipeline.periods
-        if self.study.kind == "variants":
+        if self.study.kind in ("variants", "efficiency"):
             yield from self.study.variants.items()
         elif self.study.kind == "robustness":
             yield "robustness", {}
@@ -106,6 +110,16 @@ class StudyPlan:
         if obstacle := pipeline.obstacle(Stage.EVALUATE):
             raise BaguanError(f"It needs {obstacle}.")
         return pipeline
+
+    def _at_each_length(self, label: str, changes: Changes, seed: int) -> Iterator[Result]:
+        """Each is a training of its own, since a schedule that is cut short says little."""
+        whole = self._load({key: value for key, value in changes.items() if key != "scored"}).config.forecaster
+        for share in sorted(set(self.study.shares)):
+            stages = {name: getattr(whole, name).steps for name in ("pretrain", "finetune", "rollout")}
+            shorter = {"forecaster": {name: {"steps": math.ceil(share * steps)} for name, steps in stages.items()}}
+            yield replace(
+                self._planned(f"{label} × {share:.3g}", merged(changes, shorter), seed, None), family=label
+            )
 
     def _planned(self, label: str, changes: Changes, seed: int, budget: int | None) -> Result:
         scored = checked(Study, "it", scored=changes.get("scored", self.study.scored)).scored
@@ -157,10 +171,9 @@ class StudyPlan:
             scoring = ScorecardJob([score], [], subject="study_scores")
             jobs += [*(() if score.leads == [0] else score.verification.percentiles.values()), score]
         self.parts += [*parts, Part(title, pipeline, list(dict.fromkeys([*jobs, scoring])))]
-        steps = sum(job.optimisation.steps for job in trainings)
         years = hours_in(pipeline.periods.train) + hours_in(pipeline.periods.synthetic)
         return Result(
-            label, seed, steps, scoring, trainings[-1] if scored == "finetune" else None, years / HOURS_A_YEAR
+            label, seed, trainings, scoring, trainings[-1] if scored == "finetune" else None, years / HOURS_A_YEAR
         )
 
     @staticmethod

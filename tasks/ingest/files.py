@@ -25,7 +25,7 @@ from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.raw import RawFile, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
-from baguan.tasks.ingest.source import Deliveries, SourceContext, Wanted
+from baguan.tasks.ingest.source import OR_DO_WITHOUT, Deliveries, SourceContext, Wanted
 from baguan.tasks.ingest.user_files import matching
 
 # Raise it when scans of the same file change.
@@ -312,9 +312,7 @@ class FilesSource(DataSet):
         if absent:
             raise self._absent(absent, lacking)
         if gaps and not self.settings.allow_gaps:
-            raise self._absent(
-                gaps, lacking, "Add the files, change `periods`, or set `allow_gaps: true` on the source."
-            )
+            raise self._absent(gaps, lacking, f"Add the files{OR_DO_WITHOUT}.")
         for text in gaps:
             reporter.warn(f"Accepted as gaps: the {self.context.role} files have {text}.")
         for file in self._files if lacking else ():

@@ -24,7 +24,8 @@ class GribEncoder:
             "latitudeOfFirstGridPointInDegrees": float(grid.north),
             "latitudeOfLastGridPointInDegrees": float(grid.latitudes[-1]),
             "longitudeOfFirstGridPointInDegrees": float(grid.west),
-            "longitudeOfLastGridPointInDegrees": float(grid.longitudes[-1]),
+            # cfgrib would label the first column of an area that ends at 0° with that longitude.
+            "longitudeOfLastGridPointInDegrees": float(grid.longitudes[-1]) or (360.0 if edition == 2 else 0.0),
             "iDirectionIncrementInDegrees": grid.lon_step,
             "jDirectionIncrementInDegrees": grid.lat_step,
             "paramId": channel.variable.param_id,

@@ -29,6 +29,10 @@ def no_secret(name: str) -> dict[str, str]:
     raise BaguanError("A source's `secret` needs a CONFIG. Drop it to use the client's usual file or variables.")
 
 
+# The end of a message about absent data. It is no advice for a forecast's start.
+OR_DO_WITHOUT = ", change `periods`, or set `allow_gaps: true` on the source"
+
+
 @dataclass(frozen=True)
 class SourceContext:
     """What a source knows of the run. With `read_only`, as under `plan`, it must write nothing."""

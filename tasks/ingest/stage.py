@@ -25,7 +25,7 @@ from baguan.tasks.ingest.checks import BadField
 from baguan.tasks.ingest.continuity import Gate, describe, refusal, stored_breaks
 from baguan.tasks.ingest.definitions import Definitions
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
-from baguan.tasks.ingest.source import Source, SourceContext, Wanted
+from baguan.tasks.ingest.source import OR_DO_WITHOUT, Source, SourceContext, Wanted
 
 
 def partition_unit(grid: Grid) -> Literal["Y", "M"]:
@@ -325,9 +325,7 @@ class IngestJob(PartitionJob):
         if channel.variable.static:
             raise BaguanError(problem)
         if not self.ingest.allow_gaps or archive.stored(channel, missing):
-            raise BaguanError(
-                f"{problem} Mend the data, change `periods`, or set `allow_gaps: true` on the source."
-            )
+            raise BaguanError(f"{problem} Mend the data{OR_DO_WITHOUT}.")
         if empty:
             reporter.warn(f"{problem} Accepted as gaps.")
         self._accept_gaps(

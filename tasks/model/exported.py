@@ -15,8 +15,8 @@ from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.variables import CATALOGUE, Variable
 from baguan.tasks.core.settings import Runtime
-from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description, Stored, load_forecaster
-from baguan.tasks.model.routes import Ensemble, Pruning
+from baguan.tasks.model.files import DESCRIPTION, WEIGHTS, Description, Stored
+from baguan.tasks.model.routes import Ensemble, Pruning, load_ensemble
 
 FORMAT_VERSION = 1
 _CONTENTS = "baguan.json"
@@ -27,12 +27,13 @@ _MOST_UNPACKED_RATIO = 20
 @dataclass(frozen=True)
 class FinishedModel:
     """`files` are by lead. `notes` say where it came from, and where its forecasts usually start.
-    `downscalers` are its super-resolution models, by channel."""
+    `downscalers` are its super-resolution models, by channel, and `ensemble_model` its fine-tuning with noise."""
 
     files: Mapping[int, Stored]
     pruning: Pruning
     notes: dict[str, Any] = field(default_factory=dict)
     downscalers: Mapping[str, Stored] = field(default_factory=dict)
+    ensemble_model: "FinishedModel | None" = None
 
     @cached_property
     def id(self) -> str:
@@ -47,7 +48,7 @@ class FinishedModel:
         return Description.of(self.main)
 
     def ensemble(self, runtime: Runtime) -> Ensemble:
-        return Ensemble({lead: load_forecaster(one, runtime) for lead, one in self.files.items()}, self.pruning)
+        return load_ensemble(self.files, self.pruning, runtime)
 
     def catalogue(self) -> dict[str, Variable]:
         """With the variables that its config declared."""
@@ -61,6 +62,11 @@ class FinishedModel:
             contents["superres"] = {
                 name: _add_model(archive, f"superres/{name}", one) for name, one in self.downscalers.items()
             }
+            if own := self.ensemble_model:
+                contents["ensemble"] = {
+                    "members": own.pruning.members,
+                    "files": _add_model(archive, "ensemble", own.main),
+                }
             for name, data in {_CONTENTS: json.dumps(contents | self.notes, indent=1).encode(), **extras}.items():
                 _add(archive, name, data)
 
@@ -135,7 +141,11 @@ def open_exported(location: str) -> FinishedModel:
             name: _Member(location, f"superres/{name}", digests)
             for name, digests in contents.pop("superres", {}).items()
         }
-        model = FinishedModel(files, Pruning(**contents.pop("pruning")), contents, downscalers)
+        if ensemble := contents.pop("ensemble", None):
+            ensemble = FinishedModel(
+                {6: _Member(location, "ensemble", ensemble["files"])}, Pruning(ensemble["members"])
+            )
+        model = FinishedModel(files, Pruning(**contents.pop("pruning")), contents, downscalers, ensemble)
         if contents.pop("id") != model.id:
             raise ValueError("its contents have changed")
     return model

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
 import safetensors.torch
@@ -14,6 +14,7 @@ from baguan.models.forcing import Insolation
 from baguan.models.forecaster import Forecaster, Reconstructor
 from baguan.models.interleaved import Interleaved, interleaved_indices
 from baguan.models.network import Network
+from baguan.models.patches import PatchShape
 from baguan.models.siamese import Baguan, BaguanShape
 from baguan.storage.errors import require_format
 from baguan.storage.grid import Grid
@@ -23,11 +24,11 @@ from baguan.tasks.core.settings import Runtime
 from baguan.tasks.model.custom import CustomNetwork, require_trusted
 from baguan.tasks.model.settings import Architecture
 
-FORMAT_VERSION = 1
+# Version 2 may have a history, noise and other parts that version 1 did not know. It reads version 1 as it is.
+FORMAT_VERSION = 2
 WEIGHTS, DESCRIPTION, CURVE = "model.safetensors", "model.json", "curve.json"
 # The two groups of a variable's levels overlap from 400 to 600 hPa.
 _UPPER_DOWN_TO, _LOWER_UP_TO = 600, 400
-_NOT_OF_THE_SHAPE = {"max_tokens", "increments", "window", "drop_path", "custom", "options"}
 
 
 def channel_groups(inputs: Sequence[Channel], statics: int) -> list[list[int]]:
@@ -47,14 +48,16 @@ def input_names(architecture: Architecture, channels: Sequence[Channel], statics
     """In the order of `Forecaster.normalised`."""
     own = [channel.name for channel in channels if not channel.variable.output_only]
     boundary = [f"{name} at the boundary" for name in own if architecture.boundary_width]
-    return [*own, *statics, *["the insolation"] * architecture.insolation, *boundary]
+    earlier = [f"change {back} of {name}" for back in range(1, architecture.history) for name in own]
+    return [*own, *statics, *["the insolation"] * architecture.insolation, *boundary, *earlier]
 
 
 def input_groups(architecture: Architecture, inputs: Sequence[Channel], statics: int) -> list[list[int]]:
-    """The insolation goes with the statics, and the boundary has its own groups. Baguan has only one."""
+    """The insolation goes with the statics, and the boundary and each earlier time have groups of their own. Baguan
+    has only one."""
     groups = channel_groups(inputs, statics + architecture.insolation)
-    if architecture.boundary_width:
-        first = len(inputs) + statics + architecture.insolation
+    for block in range(bool(architecture.boundary_width) + architecture.history - 1):
+        first = (1 + block) * len(inputs) + statics + architecture.insolation
         groups += [[first + index for index in group] for group in channel_groups(inputs, 0)]
     return [sorted(set[int]().union(*groups))] if architecture.decoder else groups
 
@@ -79,7 +82,7 @@ def build_forecaster(
         patch = 1
         while math.ceil(grid.rows / patch) * math.ceil(grid.cols / patch) > network.max_tokens:
             patch += 1
-    shape: dict[str, Any] = network.model_dump(exclude=_NOT_OF_THE_SHAPE) | {
+    shape: dict[str, Any] = network.model_dump(include={field.name for field in fields(PatchShape)}) | {
         "grid": grid.shape,
         "periodic": grid.periodic,
         "groups": input_groups(architecture, inputs, statics),
@@ -92,7 +95,8 @@ def build_forecaster(
             network.custom, network.options, 1 + max(map(max, shape["groups"])), len(channels), grid.shape
         )
     elif decoder is None:
-        bare = BaguanHR(BaguanHRShape(**shape, window=network.window, drop_path=network.drop_path))
+        shape |= network.model_dump(include={"window", "drop_path", "stem", "prenorm", "conditioned", "mlp_ratio"})
+        bare = BaguanHR(BaguanHRShape(**shape, noise=architecture.noise))
     else:
         shape |= {f"decoder_{key}": value for key, value in decoder.model_dump().items()}
         outer_width = decoder.width if role == "regional" else 0
@@ -105,7 +109,10 @@ def build_forecaster(
         else None
     )
     residual = role not in ("mae", "subseasonal")
-    return wrapper(bare, len(inputs), statics, architecture.lead_hours, residual, architecture.boundary_width, sun)
+    forcings = (architecture.boundary_width, sun, architecture.history)
+    return wrapper(
+        bare, len(inputs), statics, architecture.lead_hours, residual, *forcings, network.synthetic_offset
+    )
 
 
 class Stored(Protocol):

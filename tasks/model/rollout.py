@@ -19,12 +19,25 @@ def calendar(times: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
     return day, hour
 
 
+def read_history(read: Callable[[np.ndarray], np.ndarray], starts: np.ndarray, model: Forecaster) -> np.ndarray:
+    """What `model` takes at `starts`, where `read` gives the states (times, channels, rows, cols) at some times."""
+    states = read((starts[:, None] + input_hours(model)).ravel())
+    return states.reshape(len(starts), model.history, *states.shape[1:]) if model.history > 1 else states
+
+
+def input_hours(model: Forecaster) -> np.ndarray:
+    """From the start, ascending."""
+    return model.lead_hours * np.arange(1 - model.history, 1)
+
+
 @torch.no_grad()
-def step_from(model: Forecaster, state: Tensor, times: np.ndarray, forcing: Forcing | None) -> Tensor:
-    """One lead on from `state` (starts, channels or inputs, rows, cols) at `times`, before `constrain`."""
+def step_from(
+    model: Forecaster, states: Tensor, times: np.ndarray, forcing: Tensor | None, noise: Tensor | None = None
+) -> Tensor:
+    """One lead on from `states` at `times`, as `Forecaster.forward` but on the model's device."""
     device = model.mean.device
-    outside = forcing(times + model.lead_hours).to(device) if forcing else None
-    return model(state.to(device), *calendar(times, device), None, outside)
+    forcing, noise = (one if one is None else one.to(device) for one in (forcing, noise))
+    return model(states.to(device), *calendar(times, device), None, forcing, noise)
 
 
 def rollout(
@@ -32,12 +45,14 @@ def rollout(
 ) -> Iterator[Tensor]:
     """Yields the state (starts, channels, rows, cols) after each of `steps` leads, on the model's device.
 
-    `initial`: (starts, channels or inputs, rows, cols), valid at `times` (starts,) in hours since 1970. All states
+    `initial` is as `read_history` gives it for the starts `times` (starts,) in hours since 1970. All states
     are in the model's order of channels and in physical units, bounded, and NaN where a variable does not exist.
     """
-    state = torch.from_numpy(initial)
+    states = torch.from_numpy(initial)
     del initial  # At 0.1° each state that is kept alive is 2.1 GB.
     for step in range(steps):
-        state = step_from(model, state, times + step * model.lead_hours, forcing)
-        state = model.constrain(state)
-        yield state
+        now = times + step * model.lead_hours
+        after = step_from(model, states, now, forcing(now + model.lead_hours) if forcing else None)
+        states = states if model.history > 1 else after
+        states = model.following(states, after := model.constrain(after))
+        yield after

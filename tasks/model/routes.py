@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from baguan.models.forecaster import Forecaster
-from baguan.tasks.model.rollout import Forcing, step_from
+from baguan.storage.periods import ORIGIN
+from baguan.tasks.core.settings import Runtime
+from baguan.tasks.model.files import Description, Stored, load_forecaster
+from baguan.tasks.model.rollout import Forcing, rollout, step_from
 
 # The leads of the models that are applied in turn.
 Route = tuple[int, ...]
+_ELEMENTS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,15 @@ def routes_to(last: int, leads: Sequence[int], pruning: Pruning) -> dict[int, li
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Of models by their leads. With one model it is a plain rollout."""
+    """Of models by their leads, whose members are the routes through them."""
 
     models: Mapping[int, Forecaster]
     pruning: Pruning
+
+    @property
+    def main(self) -> Forecaster:
+        """That of the shortest lead."""
+        return self.models[min(self.models)]
 
     def forecast(
         self, initial: np.ndarray, times: np.ndarray, leads: Sequence[int], forcing: Forcing | None = None
@@ -56,7 +65,8 @@ class Ensemble:
         for lead in leads:
             while order and sum(route := order[0]) <= lead:
                 model, before = self.models[route[-1]], order.pop(0)[:-1]
-                states[route] = step_from(model, states[before], times + sum(before), forcing)
+                outside = forcing(times + sum(route)) if forcing else None
+                states[route] = step_from(model, states[before], times + sum(before), outside)
                 if last_use[before] == route:
                     del states[before]
                 states[route] = model.constrain(states[route])
@@ -64,6 +74,68 @@ class Ensemble:
             yield torch.stack([states[route] for route in own]) if len(own) > 1 else states[own[0]][None]
             for route in set(own) - last_use.keys():
                 del states[route]
+
+
+@dataclass(frozen=True)
+class Rollouts(Ensemble):
+    """Of one model: a plain rollout or, if it takes so many numbers of `noise`, `pruning.members` random ones.
+
+    A member's noise follows from the `seed`, its start and its number, whatever is forecast with it.
+    """
+
+    noise: int = 0
+    seed: int = 0
+
+    def forecast(
+        self, initial: np.ndarray, times: np.ndarray, leads: Sequence[int], forcing: Forcing | None = None
+    ) -> Iterator[Tensor]:
+        if self.noise:
+            return self._members(torch.from_numpy(initial), times, leads, forcing)
+        step = self.main.lead_hours
+        return _at_leads(rollout(self.main, initial, times, leads[-1] // step, forcing), step, leads)
+
+    def _members(
+        self, initial: Tensor, times: np.ndarray, leads: Sequence[int], forcing: Forcing | None
+    ) -> Iterator[Tensor]:
+        model, count = self.main, self.pruning.members
+        at_once = max(1, _ELEMENTS_AT_ONCE // initial.numel())
+        groups = [range(first, min(first + at_once, count)) for first in range(0, count, at_once)]
+        randoms = [
+            [np.random.default_rng([self.seed, int(time) - ORIGIN, m]) for m in group for time in times]
+            for group in groups
+        ]
+        states = [torch.cat([initial] * len(group)) if len(group) > 1 else initial for group in groups]
+        del initial
+        for lead in range(model.lead_hours, leads[-1] + 1, model.lead_hours):
+            outside, made = forcing(times + lead) if forcing else None, []
+            for index, group in enumerate(groups):
+                noise = torch.from_numpy(
+                    np.stack([one.standard_normal(self.noise, np.float32) for one in randoms[index]])
+                )
+                own = outside if outside is None else torch.cat([outside] * len(group))
+                now = np.tile(times + lead - model.lead_hours, len(group))
+                made.append(model.constrain(step_from(model, states[index], now, own, noise)))
+                states[index] = model.following(states[index], made[-1])
+            if lead in leads:
+                yield torch.cat(made).unflatten(0, (count, -1))
+
+
+def _at_leads(states: Iterator[Tensor], step: int, leads: Sequence[int]) -> Iterator[Tensor]:
+    """Without keeping a state alive while the next is made."""
+    for lead in range(step, leads[-1] + 1, step):
+        if lead in leads:
+            yield next(states)[None]
+        else:
+            next(states)
+
+
+def load_ensemble(files: Mapping[int, Stored], pruning: Pruning, runtime: Runtime) -> Ensemble:
+    """From each lead's finished model."""
+    models = {lead: load_forecaster(one, runtime) for lead, one in files.items()}
+    if len(models) > 1:
+        return Ensemble(models, pruning)
+    about = Description.of(next(iter(files.values())))
+    return Rollouts(models, pruning, about.architecture.noise, about.stored["inputs"]["seed"])
 
 
 def mean_of(members: Tensor) -> Tensor:

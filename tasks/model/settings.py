@@ -44,6 +44,11 @@ class ForecasterNetwork(AttentionSizes):
     last_row: Literal["pad", "copy"] = Field(
         description="A row beyond whole patches is padded to a patch, or copies its neighbour's increment."
     )
+    stem: bool = added(False, "A convolution makes the tokens, in place of the hierarchical embedding.")
+    prenorm: bool = added(False, "A block's norms come before its branches, not after them as in Swin V2.")
+    conditioned: bool = added(False, "The calendar scales and shifts the norms of every block.")
+    mlp_ratio: int = added(4, "The hidden width of a block's MLP, as a multiple of `width`.", ge=1)
+    synthetic_offset: bool = added(False, "Learn how the synthetic years' climate differs, and leave it out.")
     custom: UserCode | None = added(None, "A network of your own, as MODULE:CLASS, in place of the transformer.")
     options: dict[str, Any] = added({}, "Further arguments of `custom`.")
 
@@ -66,8 +71,16 @@ class Architecture(Settings):
     role: Literal["forecast", "siamese", "mae", "regional", "subseasonal"] = "forecast"
     boundary_width: NonNegativeInt = 0
     insolation: bool = False
+    history: int = added(1)
+    # The numbers that set an ensemble's member apart at each step.
+    noise: int = added(0)
     # The grid of a coarse model that runs interleaved on a finer one.
     interleaves: Grid | None = None
+
+    @property
+    def input_hours(self) -> list[int]:
+        """Of its input times, from the start and ascending."""
+        return [self.lead_hours * back for back in range(1 - self.history, 1)]
 
     def changed(self, **changes: Any) -> "Architecture":
         return self.model_copy(update=changes)

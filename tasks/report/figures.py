@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -16,6 +17,8 @@ Styles = Mapping[str, dict[str, Any]]
 
 _OWN_STYLES: Styles = {
     "forecaster": {"color": "#0b5cad", "linewidth": 2.2, "zorder": 3},
+    "ensemble": {"color": "#6a3d9a", "linewidth": 2},
+    "dressed": {"color": "#8c510a", "linestyle": "--"},
     "finetune": {"color": "#56b4e9", "linewidth": 1.2},
     "pretrain": {"color": "#009e73", "linewidth": 1.2},
     "persistence": {"color": "#d55e00", "linestyle": "--"},
@@ -25,7 +28,7 @@ _OWN_STYLES: Styles = {
     "bicubic": {"color": "#d55e00", "linestyle": "--"},
     "analysis": {"color": "#000000", "linewidth": 1.2},
 }
-_OTHER_COLOURS = ("#cc79a7", "#e69f00", "#6a3d9a", "#8c510a", "#b2182b", "#7f9a00")
+_OTHER_COLOURS = ("#cc79a7", "#e69f00", "#b2182b", "#7f9a00")
 _PANELS_IN_A_ROW = 4
 
 
@@ -114,6 +117,25 @@ def spectra(table: pd.DataFrame, styles: Styles) -> Figure:
         panel.minorticks_off()
         title = f"Forecasts at {lead} h" if lead else "Synthetic data (superres)"
         _label(panel, title, "Wavelength (km)", f"Variance in {table.units.iloc[0][:-1]}²")
+    return _with_legend(figure)
+
+
+def plume(rows: np.ndarray, ranks: pd.DataFrame, title: str, units: str, styles: Styles) -> Figure:
+    """`rows` hold the lead, the analysis and the members at one place, and `ranks` the scores of a rank
+    histogram."""
+    figure, (panel, histogram) = _panels(2)
+    leads, analysis, members = rows[:, 0], rows[:, 1], rows[:, 2:]
+    colour = styles["ensemble"]["color"]
+    low, high = np.quantile(members, [0.1, 0.9], axis=1, method="weibull")
+    panel.fill_between(leads, low, high, color=colour, alpha=0.15)
+    panel.plot(leads, members, color=colour, linewidth=0.7)[0].set_label("members")
+    panel.plot(leads, analysis, label="analysis", **styles["analysis"])
+    panel.ticklabel_format(axis="y", useOffset=False)
+    _label(panel, title, "Lead time (h)", units)
+    shares = ranks.groupby(ranks.metric.str.removeprefix("rank_").astype(int)).value.mean()
+    histogram.bar(shares.index, shares, color=colour)
+    histogram.axhline(1 / len(shares), color="#666666", linestyle=":")
+    _label(histogram, "All points and leads", "Members below the analysis", "Share")
     return _with_legend(figure)
 
 

@@ -19,6 +19,7 @@ from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.scorecard import SPECTRA, TRACKS, ScorecardJob, read_scores
 
 _SKILL = {"rmse": "RMSE", "acc": "ACC", "bias": "Bias", "activity": "Activity"}
+_PROBABILISTIC = {"crps_fair": "Fair CRPS", "spread_skill": "Spread over skill", "coverage_10_90": "Within 10–90%"}
 _CYCLONE = {"track_error": "Track error", "pressure_error": "Pressure error", "wind_error": "Wind error"}
 _MOST_STORMS, _CURVES_IN_A_FIGURE = 6, 12
 
@@ -38,7 +39,7 @@ class Pictures:
 
     def __iter__(self) -> Iterator[Picture]:
         parts = (self.maps, self.superres, self.skill, self.spectra, self.extremes, self.stations, self.cyclones)
-        for part in (*parts, self.ensemble, self.regional, self.training):
+        for part in (*parts, self.ensemble, self.probabilistic, self.regional, self.training):
             for subject, figure in part():
                 yield Picture(part.__name__, subject, figure)
 
@@ -97,7 +98,11 @@ class Pictures:
 
     def extremes(self) -> Iterator[tuple[str, Figure]]:
         for name in self.scorecard.verification.extremes:
-            metrics = {f"threat_score_{name}": "Threat score", f"rmse_{name}": "RMSE where it happened"}
+            metrics = {
+                f"threat_score_{name}": "Threat score",
+                f"rmse_{name}": "RMSE where it happened",
+                f"brier_{name}": "Brier score",
+            }
             if panels := self._curves(self.scores[self.scores.region == "all"], metrics):
                 yield name, figures.lead_curves(panels, self.styles)
 
@@ -124,6 +129,19 @@ class Pictures:
             own = scores[(scores.variable == name) & scores.metric.isin(list(labels))]
             panel = ("", name, own.assign(model=own.metric.map(labels)))
             yield name, figures.lead_curves([panel], figures.styles_of(labels.values()))
+
+    def probabilistic(self) -> Iterator[tuple[str, Figure]]:
+        plume, grid = (
+            self.scorecard["ensemble"].plume() if "ensemble" in self.scorecard else {},
+            self.experiment.grid,
+        )
+        for name in (name for name in self.scorecard.verification.pictured if name in plume):
+            own = self.scores[(self.scores.region == "all") & (self.scores.variable == name)]
+            yield name, figures.lead_curves(self._curves(own, _PROBABILISTIC, name), self.styles)
+            (start, down, across), units = plume[f"{name} place"], self.channels[name].variable.units
+            title = f"{grid.latitudes[down]:g}° N, {grid.longitudes[across]:g}° E, from {format_time(start)}"
+            ranks = own[(own.model == "ensemble") & own.metric.str.startswith("rank_")]
+            yield f"{name} plume", figures.plume(plume[name], ranks, title, f"{name} ({units})", self.styles)
 
     def regional(self) -> Iterator[tuple[str, Figure]]:
         scores = self._all[

@@ -101,6 +101,9 @@ class ReportJob(ExperimentJob):
             more_scorecards=[compared("forecaster", *pair) for pair in more],
             superres=compared("superres", "bicubic") if "superres" in self.scorecard else None,
             regional=compared("regional", "interpolated") if (scores.model == "regional").any() else None,
+            dressed=tables.comparison(scores, differences, channels, "ensemble", "dressed", "all", "crps_fair")
+            if "ensemble" in self.scorecard
+            else None,
             subseasonal=tables.subseasonal(scores),
             physics=tables.physics(scores),
             track_errors=tables.track_errors(scores),

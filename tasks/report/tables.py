@@ -53,19 +53,20 @@ def comparison(
     model: str,
     reference: str,
     region: str,
+    metric: str = "rmse",
 ) -> Table:
-    """A model's RMSE and its change from the reference's, by channel and lead."""
+    """A model's score and its change from the reference's, by channel and lead."""
 
     def own(table: pd.DataFrame, metric: str) -> pd.DataFrame:
         return table[(table.model == model) & (table.metric == metric) & (table.region == region)]
 
-    rmse = own(scores, "rmse").set_index(["variable", "lead_hours"]).value.to_dict()
+    rmse = own(scores, metric).set_index(["variable", "lead_hours"]).value.to_dict()
     against = dict(
-        own(differences[differences.reference == reference], "rmse")
+        own(differences[differences.reference == reference], metric)
         .set_index(["variable", "lead_hours"])
         .iterrows()
     )
-    horizons, leads = own(scores, "skill_horizon").set_index("variable").value, shown_leads(own(scores, "rmse"))
+    horizons, leads = own(scores, "skill_horizon").set_index("variable").value, shown_leads(own(scores, metric))
     rows = []
     for channel in (channel for channel in channels if any((channel.name, lead) in against for lead in leads)):
         keys = [(channel.name, lead) for lead in leads]

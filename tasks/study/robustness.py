@@ -11,6 +11,7 @@ from baguan.storage.errors import BaguanError
 from baguan.tasks.core.jobs import OutputJob
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.model.rollout import read_history
 from baguan.tasks.observations.spreadsheets import csv_bytes
 from baguan.tasks.superres.coarse import paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
@@ -45,14 +46,19 @@ class RobustnessJob(OutputJob):
     def build(self, reporter: Reporter) -> None:
         experiment, (coarse, fine) = self.experiment, paired_series(self.experiment, self.verification.period)
         models, ensemble = LoadedModels(experiment.runtime), self.forecaster.ensemble()
-        if not len(times := spread(starts_with_targets(fine, [6]), _MOST_TIMES)):
+        if not len(
+            times := spread(starts_with_targets(fine, [*self.forecaster.architecture.input_hours, 6]), _MOST_TIMES)
+        ):
             raise BaguanError("The scored period has no two times 6 hours apart. Make it longer.")
 
         def resolved(state: np.ndarray, time: np.ndarray) -> np.ndarray:
             return np.stack([super_resolve(job, models[job], state, time) for job in self.superres], axis=1)
 
         def forecast(state: np.ndarray, time: np.ndarray) -> np.ndarray:
-            return next(ensemble.forecast(state, time, [6]))[0].cpu().numpy()
+            """Only the newest of the model's input times is disturbed."""
+            initial = read_history(fine.read, time, ensemble.main)
+            ensemble.main.newest(torch.from_numpy(initial)).copy_(torch.from_numpy(state))
+            return next(ensemble.forecast(initial, time, [6]))[0].cpu().numpy()
 
         rows: list[list[Any]] = []
         for index, time in enumerate(times[:, None]):

@@ -16,6 +16,7 @@ from baguan.tasks.observations.spreadsheets import csv_bytes
 from baguan.tasks.report.numbers import rounded
 from baguan.tasks.report.pages import render
 from baguan.tasks.report.tables import SECTION, Cell, Table, read_section
+from baguan.tasks.study.efficiency import speed_ups
 from baguan.tasks.study.scaling import FEWEST_SIZES, ScalingLaw, fit_scaling
 from baguan.tasks.study.settings import Study
 from baguan.tasks.training.job import TrainingJob
@@ -28,14 +29,20 @@ _SHOWN_LEADS, _SHOWN_VARIABLES = (0, 6, 24, 72, 120, 240), 8
 
 @dataclass(frozen=True)
 class Result:
-    """Of one variant with one seed. `steps` are those of all the trainings that made the model."""
+    """Of one variant with one seed. `trainings` are all that made the model. Variants that differ only in their
+    length are of one `family`."""
 
     variant: str
     seed: int
-    steps: int
+    trainings: Sequence[TrainingJob]
     scores: OutputJob
     single_step: TrainingJob | None = None
     years: float = 0
+    family: str = ""
+
+    @property
+    def steps(self) -> int:
+        return sum(job.optimisation.steps for job in self.trainings)
 
 
 class StudyJob(OutputJob):
@@ -117,6 +124,18 @@ class StudyJob(OutputJob):
             )
         return pd.DataFrame(rows, columns=["variant", *_KEYS, "value"])
 
+    def _timed(self, summary: pd.DataFrame, reporter: Reporter) -> pd.DataFrame:
+        """With each variant's mean training time, and rows that say how much sooner it is as good as the first."""
+        times = pd.DataFrame(
+            [(one.variant, one.family, sum(job.seconds() for job in one.trainings)) for one in self.results],
+            columns=["variant", "family", "seconds"],
+        )
+        if times.seconds.isna().any():
+            reporter.warn("Some models were trained before times were recorded, and are not compared.")
+        summary = summary.merge(times.groupby(["variant", "family"], as_index=False).mean(), how="left")
+        sooner = pd.DataFrame(speed_ups(summary[summary.metric == "rmse"]))
+        return pd.concat([summary, sooner], ignore_index=True).drop(columns="family")
+
     def build(self, reporter: Reporter) -> None:
         runs = pd.concat(
             frame.assign(seed=one.seed, steps=one.steps) for one in self.results for frame in self._rows(one)
@@ -124,6 +143,8 @@ class StudyJob(OutputJob):
         summary = self._summary(runs.reset_index(drop=True))
         if self.study.kind == "scaling" and len(laws := self._laws(summary, reporter)):
             summary = pd.concat([summary, laws], ignore_index=True)
+        if self.study.kind == "efficiency":
+            summary = self._timed(summary, reporter)
         for name, table in ((RUNS, runs[["variant", "seed", *_KEYS, "value", "steps"]]), (TABLE, summary)):
             self.output.write(name, csv_bytes(table.assign(study=self.title, **self.labels)))
         steps = "/".join(map(str, dict.fromkeys(result.steps for result in self.results)))
@@ -157,16 +178,20 @@ def _cell(row: Any) -> Cell:
 
 
 def _tables(summary: pd.DataFrame) -> Iterator[Table]:
-    shown = summary[summary.lead_hours.isin(_SHOWN_LEADS) & (summary.metric != "acc")]
+    shown = summary[summary.lead_hours.isin(_SHOWN_LEADS) & (summary.metric != "acc") & summary.value.notna()]
+    if "seconds" in shown:
+        shown = shown.assign(variant=shown.variant + shown.seconds.map(" ({:.3g} s)".format, "ignore").fillna(""))
     names = sorted(
         dict.fromkeys(shown.variable), key=lambda name: name not in ("t2m", "msl", "u10", "z_500", "all")
     )
     for name in names[:_SHOWN_VARIABLES]:
         own = shown[shown.variable == name]
         fitted, noisy = own.metric.isin(ScalingLaw._fields), own.metric.str.contains(" at noise ")
+        sooner, by_lead = own.metric == "times sooner", own.metric + " at " + own.lead_hours.astype(str) + " h"
         # Each part has the lines and the columns that suit it.
         for part, lines, columns in (
-            (own[~fitted & ~noisy], own.variant, own.metric + " at " + own.lead_hours.astype(str) + " h"),
+            (own[~fitted & ~noisy & ~sooner], own.variant, by_lead),
+            (own[sooner], own.variant, by_lead),
             (own[fitted], "fit at " + own.lead_hours.astype(str) + " h", own.metric),
             (
                 own[noisy],
@@ -184,4 +209,8 @@ def _pivoted(name: str, part: pd.DataFrame, lines: pd.Series, columns: pd.Series
     down, across = (list(dict.fromkeys(axis)) for axis in zip(*keys, strict=True))
     rows = [[Cell(line), *(cells.get((line, column), Cell("")) for column in across)] for line in down]
     units = part.units.iloc[0]
-    return Table("validation minus training loss" if name == "all" else f"{name} ({units})", ["", *across], rows)
+    return Table(
+        "validation minus training loss" if name == "all" else name + f" ({units})" * (units != "1"),
+        ["", *across],
+        rows,
+    )

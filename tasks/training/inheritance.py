@@ -13,7 +13,8 @@ from baguan.tasks.model.settings import Architecture
 
 _BY_INPUT = tuple(f"network.embedding.{name}" for name in ("patch_weight", "patch_bias", "channel_embedding"))
 _GROUPS, _DECODER = "network.embedding.within_groups", ("network.decoder.", "network.head.")
-_LEARNED = ("network.", "mean", "std", "scale")
+_BY_OUTPUT = ("network.head.weight", "mean", "std", "scale", "change_std", "synthetic_offset")
+_STEM, _LEARNED = "network.stem.weight", ("network.", *_BY_OUTPUT)
 # A new input starts quietly, so that it does not upset what was learned.
 _NEW_INPUT_SCALE = 0.1
 
@@ -35,10 +36,13 @@ def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Ch
     about, theirs, ours = Description.of(source), safetensors.torch.load(source.read(WEIGHTS)), model.state_dict()
     same_task = about.architecture.role == architecture.role
 
+    old_inputs, inputs = (
+        input_names(about.architecture, about.channels, about.statics),
+        input_names(architecture, channels, about.statics),
+    )
+    old_outputs, outputs = [channel.name for channel in about.channels], [channel.name for channel in channels]
     if architecture.network.custom:
-        if input_names(architecture, channels, about.statics) != input_names(
-            about.architecture, about.channels, about.statics
-        ) or len(channels) != len(about.channels):
+        if (old_inputs, old_outputs) != (inputs, outputs):
             raise BaguanError(
                 "Nothing can be added to the inputs or outputs of a `custom` network. Drop `start_from`."
             )
@@ -49,15 +53,16 @@ def inherit(model: Forecaster, architecture: Architecture, channels: Sequence[Ch
         rows = ours[key].unflatten(0, (len(new), -1))
         rows[[new.index(name) for name in old]] = theirs.pop(key).unflatten(0, (len(old), -1)).to(rows.device)
 
-    ours[_BY_INPUT[0]].mul_(_NEW_INPUT_SCALE)
-    for key in _BY_INPUT:
-        by_name(
-            key,
-            input_names(about.architecture, about.channels, about.statics),
-            input_names(architecture, channels, about.statics),
-        )
-    for key in ("network.head.weight", "mean", "std", "scale") if same_task else ():
-        by_name(key, [channel.name for channel in about.channels], [channel.name for channel in channels])
+    if architecture.network.stem:
+        ours[_STEM].mul_(_NEW_INPUT_SCALE)
+        ours[_STEM][:, [inputs.index(name) for name in old_inputs]] = theirs.pop(_STEM).to(ours[_STEM].device)
+    else:
+        ours[_BY_INPUT[0]].mul_(_NEW_INPUT_SCALE)
+        for key in _BY_INPUT:
+            by_name(key, old_inputs, inputs)
+    for key in _BY_OUTPUT:
+        if same_task and key in theirs:
+            by_name(key, old_outputs, outputs)
     old_groups = _named_groups(about.architecture, about.channels, about.statics)
     for new, names in enumerate(_named_groups(architecture, channels, about.statics)):
         old = max(range(len(old_groups)), key=lambda i: len(names & old_groups[i]) / len(names | old_groups[i]))

@@ -1,5 +1,7 @@
 """What the jobs that train a model have in common."""
 
+import math
+
 from baguan.models.speed import Footprint
 from baguan.storage.checkpoints import Tensors, pack
 from baguan.storage.fingerprint import canonical_json
@@ -17,6 +19,7 @@ from baguan.tasks.training.trainer import Trainer
 
 TENSORBOARD = "tensorboard"
 MODEL_KEYS = ("seed", "variables", "statics", "periods.train", "periods.validation")
+_TIME = "time.json"
 _TENSORBOARD_BYTES_A_STEP = 100
 # For each token, channel and block, what autograd keeps of a Swin block in float32.
 _ACTIVATION_BYTES = 88
@@ -63,7 +66,13 @@ class TrainingJob(ExperimentJob):
         if self.ranks.is_leader:
             self.output.write(CURVE, canonical_json(trainer.progress.curve).encode())
             self.output.write(WEIGHTS, pack(weights))
+            # Outside the manifest, whose digest must be the same for the same result.
+            self.output.folder.write_json(_TIME, {"seconds": trainer.progress.seconds})
         return weights
+
+    def seconds(self) -> float:
+        """What its steps took of the GPUs or else the processors, in all. NaN if that was not recorded."""
+        return (self.output.folder.read_json(_TIME) or {"seconds": math.nan})["seconds"]
 
     def describe(self, recipe: str, **particulars: object) -> None:
         experiment = self.experiment

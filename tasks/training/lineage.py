@@ -52,7 +52,12 @@ class Ancestor:
                 "with the other files of its folder beside it. If it has moved, give its new path."
             )
         about = Description.of(output)
-        if "network" not in about.stored or about.architecture.role != "forecast" or about.architecture.interleaves:
+        if (
+            "network" not in about.stored
+            or about.architecture.role != "forecast"
+            or about.architecture.interleaves
+            or about.architecture.noise
+        ):
             raise BaguanError(
                 f"{what}: {location} is not a forecaster. Give the `forecaster` path that a run prints."
             )

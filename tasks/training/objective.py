@@ -28,6 +28,8 @@ class Objective(ABC):
     in_memory: bool = True
     # Whether a batch may stand in for one that is late.
     reuses: bool = False
+    # Whether all of its matrix products are of normalised values, and may be rounded as its blocks are.
+    rounds_products: bool = False
 
     def micro_batch(self, runtime: Runtime) -> int | None:
         """The most samples on the device at once."""

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from baguan.models.forecaster import Forecaster
 from baguan.models.losses import state_mae
+from baguan.models.speed import Block
 from baguan.storage.checkpoints import Tensors
 from baguan.storage.errors import BaguanError
 from baguan.storage.series import Series
 from baguan.tasks.core.interruption import stop_point
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.model.custom import custom_losses
-from baguan.tasks.model.rollout import Forcing, calendar, rollout
+from baguan.tasks.model.rollout import Forcing, calendar, input_hours, read_history, rollout
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.samples import Samples, spread, starts_with_targets
 from baguan.tasks.training.settings import RolloutSettings
@@ -67,13 +68,20 @@ class SingleStep(Objective):
         self.model, self.samples, self.validation = model, samples, validation
         self.device, self.lead, self.counted = model.mean.device, model.lead_hours, model.predicted
         self.latitude = torch.from_numpy(validation.archive.grid.latitude_weights()).to(model.mean)
-        while horizon and not len(starts := starts_with_targets(validation, multiples(self.lead, horizon))):
+        before = input_hours(model).tolist()
+        while horizon and not len(
+            starts := starts_with_targets(validation, before + multiples(self.lead, horizon))
+        ):
             horizon -= 1
         if not horizon:
-            raise BaguanError(f"`periods.validation` has no two times {self.lead} hours apart. Make it longer.")
+            raise BaguanError(
+                f"`periods.validation` has no {model.history + 1} times {self.lead} hours apart. Make it longer."
+            )
         self.validation_starts, self.validation_steps = spread(starts, most_validated), horizon
         self.validation_size = len(self.validation_starts)
-        self.sample_bytes, self.in_memory = 2 * validation.state_bytes, samples.in_memory
+        self.sample_bytes, self.in_memory = (1 + model.history) * validation.state_bytes, samples.in_memory
+        blocks = (one for one in model.modules() if isinstance(one, Block))
+        self.rounds_products = self.device.type == "cuda" and any(block.speed.bfloat16 for block in blocks)
 
     def slot_order(self, batch: int) -> Sequence[int]:
         return self.samples.slot_order(batch)
@@ -105,16 +113,29 @@ class SingleStep(Objective):
         )
         return partial(self._read, trajectories, places, drop_path_draws)
 
+    def _history(self, indices: np.ndarray, times: np.ndarray) -> Tensor:
+        """What the model takes at these times of these series, on the host."""
+        count = self.model.history
+        states = self.samples.read(
+            indices.repeat(count), (times[:, None] + input_hours(self.model)).ravel(), self.device
+        )
+        return states.unflatten(0, (len(times), count)) if count > 1 else states
+
+    def _synthetic(self, indices: Sequence[int] | np.ndarray) -> Tensor:
+        """The real series comes first."""
+        return torch.from_numpy(np.asarray(indices) > 0).to(self.device, non_blocking=True)
+
     def _read(self, trajectories: list[Trajectory], places: list[Place], drop_path_draws: np.ndarray) -> Batch:
         indices, times, steps = np.array([(one.series, one.time(self.lead), one.steps) for one in trajectories]).T
-        analyses = self.samples.read(indices[steps == 0], times[steps == 0], self.device)
+        analyses = self._history(indices[steps == 0], times[steps == 0])
         targets = self.samples.read(indices, times + self.lead, self.device)
         return Batch(trajectories, places, torch.from_numpy(drop_path_draws), analyses, targets)
 
     def _predict(self, runner: nn.Module, states: Tensor, batch: Batch) -> Tensor:
         times = np.array([one.time(self.lead) for one in batch.trajectories])
         outside = forcing(times + self.lead) if (forcing := self._forcing(times, lambda _: batch.targets)) else None
-        return runner(states, *calendar(times, self.device), batch.drop_path_draws, outside)
+        synthetic = self._synthetic([one.series for one in batch.trajectories])
+        return runner(states, *calendar(times, self.device), batch.drop_path_draws, outside, None, synthetic)
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
         for draw in draws:
@@ -130,7 +151,11 @@ class SingleStep(Objective):
         times, steps = self.validation_starts[list(indices)], self.validation_steps
         total = torch.zeros(len(times), device=self.device)
         states = rollout(
-            self.model, self.validation.read(times), times, steps, self._forcing(times, self._validation_states)
+            self.model,
+            read_history(self.validation.read, times, self.model),
+            times,
+            steps,
+            self._forcing(times, self._validation_states),
         )
         for k, state in enumerate(states, start=1):
             stop_point()
@@ -158,7 +183,9 @@ class Replay(SingleStep):
     ) -> None:
         super().__init__(model, samples, validation, settings.validation_samples, settings.horizon)
         self.settings, self.stores_states = settings, stores_states
-        self._buffer_device = _buffer_device(self.device, settings.batch * settings.buffer * validation.state_bytes)
+        self._buffer_device = _buffer_device(
+            self.device, settings.batch * settings.buffer * model.history * validation.state_bytes
+        )
         self.buffers: dict[Place, tuple[Trajectory, Tensor]] = {}
         self._advanced: dict[Place, tuple[Trajectory, Tensor] | None] = {}
 
@@ -182,13 +209,18 @@ class Replay(SingleStep):
     def losses(self, batch: Batch, runner: nn.Module) -> Tensor:
         pairs, analyses = list(zip(batch.places, batch.trajectories, strict=True)), iter(batch.analyses)
         states = [self.buffers[place][1].to(self.device) if one.steps else next(analyses) for place, one in pairs]
+        # A state from the buffer may have only the inputs.
+        states = [state[..., : self.model.inputs, :, :] for state in states]
         prediction = self._predict(runner, torch.stack(states) if len(states) > 1 else states[0][None], batch)
-        for (place, one), state in zip(pairs, prediction.detach(), strict=True):
+        for (place, one), before, made in zip(pairs, states, prediction.detach(), strict=True):
             after = self._successor(one)
-            self._advanced[place] = (after, self.model.constrain(state).to(self._buffer_device)) if after else None
+            self._advanced[place] = (after, self._carried(before, self.model.constrain(made))) if after else None
         weights = torch.tensor([1 / (one.steps + 1) for one in batch.trajectories])
         errors = self._error(prediction, batch.targets)
         return weights.to(self.device, non_blocking=True) * errors if self.settings.weighted else errors
+
+    def _carried(self, before: Tensor, after: Tensor) -> Tensor:
+        return self.model.following(before[None], after[None])[0].to(self._buffer_device)
 
     def commit(self, finite: bool) -> None:
         advanced = self._advanced if finite else dict.fromkeys(self._advanced)
@@ -211,13 +243,11 @@ class Replay(SingleStep):
                 continue
             one, carried = Trajectory(*numbers.tolist()), state.get(f"state/{slot}/{place}")
             if carried is None:
-                start = np.array([one.start])
-                read = partial(self.samples.read, np.array([one.series]), device=self.device)
-                for states in rollout(
-                    self.model, read(start).numpy(), start, one.steps, self._forcing(start, read)
-                ):
-                    carried, regenerated = states[0], True
-            assert carried is not None
+                start, series, regenerated = np.array([one.start]), np.array([one.series]), True
+                carried = (initial := self._history(series, start))[0]
+                forcing = self._forcing(start, partial(self.samples.read, series, device=self.device))
+                for states in rollout(self.model, initial.numpy(), start, one.steps, forcing):
+                    carried = self._carried(carried, states[0])
             self.buffers[int(slot), int(place)] = one, carried.to(self._buffer_device, copy=True)
         if regenerated:
             reporter.warn("The replay buffer was too large to store and is regenerated: not a bit-exact resume.")

@@ -28,8 +28,8 @@ def spread(times: np.ndarray, most: int) -> np.ndarray:
 
 
 class Samples:
-    """A sample is a series and a start in it, so it never spans two archives or two periods. Its targets
-    lie `offsets` hours later."""
+    """A sample is a series and a start in it, so it never spans two archives or two periods. Its other
+    states lie `offsets` hours later, or earlier."""
 
     def __init__(self, series: Sequence[Series], partitions: int, offsets: Sequence[int] = (6,)) -> None:
         self.series = series
@@ -39,7 +39,10 @@ class Samples:
             for times in split_by_calendar(starts_with_targets(one, offsets), "M").values()
         ]
         if not months:
-            raise BaguanError(f"`periods.train` has no two times {max(offsets)} hours apart. Make it longer.")
+            raise BaguanError(
+                f"`periods.train` has no times in a row over {max(offsets) - min(0, *offsets)} hours. "
+                "Make it longer."
+            )
         if len(months) < partitions:
             raise BaguanError(
                 f"There are {len(months)} months of training data for {partitions} partitions. "

@@ -41,6 +41,20 @@ class RolloutSettings(Optimisation):
     replacement: Literal["random", "fifo"] = Field("random", description="Which state of the buffer is advanced.")
 
 
+class EnsembleSettings(Optimisation):
+    members: int = Field(ge=0, le=100, description="Of a forecast; 0 leaves the stage out. It trains with two.")
+    unroll: PositiveInt = Field(description="The steps of each forecast that it learns from.")
+    single_steps: Share = Field(description="The share of the training, at its start, that is of single steps.")
+    horizon: PositiveInt = Field(description="The steps of a forecast in validation.")
+
+    @field_validator("members")
+    @classmethod
+    def _several(cls, members: int) -> int:
+        if members == 1:
+            raise ValueError("an ensemble has at least two")
+        return members
+
+
 class BaguanSettings(Settings):
     """What only the Baguan recipe has."""
 
@@ -87,6 +101,7 @@ class ForecasterSettings(Settings):
         False, description="Repeat a batch while the next is late. No run then repeats exactly."
     )
     insolation: bool = Field(False, description="Give it each step's computed sunshine as an input.")
+    history: int = added(1, "The input times, 6 hours apart.", ge=1, le=8)
     loss: UserCode | None = added(None, "A loss of your own, as MODULE:FUNCTION, in place of the MAE.")
     pretrain: Optimisation
     finetune: Optimisation

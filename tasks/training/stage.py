@@ -1,7 +1,7 @@
 """Training a forecaster in one stage. Each recipe is a chain of these jobs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -23,15 +23,18 @@ from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.training.inheritance import inherit
 from baguan.tasks.training.job import MODEL_KEYS, TrainingJob
 from baguan.tasks.training.lineage import Ancestor, lineage_of
+from baguan.tasks.training.member_pairs import MemberPairs
 from baguan.tasks.training.objectives import Replay, SingleStep, multiples
 from baguan.tasks.training.ranks import ranks_a_node
 from baguan.tasks.training.samples import Samples
-from baguan.tasks.training.settings import ForecasterSettings, Optimisation
+from baguan.tasks.training.settings import EnsembleSettings, ForecasterSettings, Optimisation
 from baguan.tasks.training.tiers import stage_on_ssd
 from baguan.tasks.training.trainer import seeded
 
 _KEYS = ["recipe", "start_from", "boundary.width", "baguan.decoder", "forecaster.network"]
-_KEYS += ["forecaster.partitions", "forecaster.reuse_samples", "forecaster.insolation", "forecaster.loss"]
+_KEYS += [f"forecaster.{key}" for key in ("partitions", "reuse_samples", "insolation", "loss", "history")]
+# The random numbers of a member at each step, as many as FGN has.
+_NOISE = 32
 
 
 class SyntheticData(Protocol):
@@ -93,7 +96,10 @@ class ForecasterJob(TrainingJob):
         periods = ["train", *["synthetic"] * bool(self.synthesis)]
         constants = experiment.points * (len(experiment.channels) + 4 * len(experiment.statics))
         cost = self.training_cost(self.footprint(), at_once, constants, runtime.recompute)
-        cost.host_memory += experiment.held_bytes(*periods, "validation") + 2 * at_once * experiment.state_bytes
+        cost.host_memory += (
+            experiment.held_bytes(*periods, "validation")
+            + (1 + self.architecture.history) * at_once * experiment.state_bytes
+        )
         cost.gpu_memory += 6 * at_once * experiment.state_bytes
         cost.ssd = (
             min(runtime.ssd.gb * 1e9, experiment.period_bytes(*periods) / runtime.nodes) if runtime.ssd else 0
@@ -139,6 +145,8 @@ class ForecasterJob(TrainingJob):
         model.mean, model.std, model.scale = mean, std, std.clone()
         if self.architecture.network.increments == "own" and model.residual:
             model.scale[: model.inputs] = increment_std[: model.inputs]
+        if model.history > 1:
+            model.change_std = increment_std
         limits = torch.tensor([channel.variable.limits for channel in self.experiment.channels])
         model.lower, model.upper = (limits[:, side, None, None].clone() for side in (0, 1))
 
@@ -162,16 +170,21 @@ class ForecasterJob(TrainingJob):
 
     def _prepared(self, reporter: Reporter) -> SingleStep:
         model, runtime, ranks = self._model(), self.experiment.runtime, self.ranks
-        samples = Samples(self.training_series(), self.settings.partitions, self.offsets)
+        before = self.architecture.input_hours
+        samples = Samples(self.training_series(), self.settings.partitions, [*before, *self.offsets])
         validation = self.validation_series()
         for partition in samples.partitions:
             model.network.mark_seen(torch.from_numpy(day_of_year(partition[:, 1])))
-        samples.keep_to(ranks.slots(samples.slot_order(self.optimisation.batch), whole_node=True), self.reach)
+        samples.keep_to(
+            ranks.slots(samples.slot_order(self.optimisation.batch), whole_node=True), [*before, *self.reach]
+        )
         hold_within([*samples.readers.values(), validation], runtime.memory_gb * 1e9)
         if runtime.ssd and ranks.sum(not samples.in_memory)[0]:
             samples.read_through(stage_on_ssd(list(samples.readers.values()), runtime.ssd, ranks, reporter))
         objective = self.objective(model, samples, validation)
-        objective.custom_loss = self.settings.loss.load() if self.settings.loss else None
+        objective.custom_loss = (
+            self.settings.loss.load() if self.settings.loss and not self.architecture.noise else None
+        )
         objective.reuses = self.settings.reuse_samples and self.reuses_samples
         if self.setup.loss_weights is not None:
             objective.weights = self.setup.loss_weights.to(objective.device)
@@ -203,11 +216,50 @@ class ReplayJob(ForecasterJob):
     def cost(self) -> Cost:
         cost, runtime, settings = super().cost(), self.experiment.runtime, self.settings.rollout
         ranks = runtime.nodes * (max(1, torch.cuda.device_count()) if runtime.ranks == "auto" else runtime.ranks)
-        cost.host_memory += max(1, settings.batch // ranks) * settings.buffer * self.experiment.state_bytes
+        cost.host_memory += (
+            max(1, settings.batch // ranks)
+            * settings.buffer
+            * self.architecture.history
+            * self.experiment.state_bytes
+        )
         return cost
 
     def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
         settings, limit = self.settings.rollout, self.experiment.runtime.replay_checkpoint_gb * 1e9
         return Replay(
-            model, samples, validation, settings, settings.batch * settings.buffer * validation.state_bytes <= limit
+            model,
+            samples,
+            validation,
+            settings,
+            settings.batch * settings.buffer * model.history * validation.state_bytes <= limit,
         )
+
+
+class EnsembleJob(ForecasterJob):
+    """Fine-tunes a copy of the finished forecaster, with noise in its layer norms, as FGN has."""
+
+    optimisation: EnsembleSettings
+    own_keys = ("ensemble",)
+    reuses_samples = False
+
+    def __init__(self, previous: ForecasterJob, settings: EnsembleSettings) -> None:
+        architecture = previous.architecture.changed(noise=_NOISE)
+        # How many members are forecast is decided later, so changing that trains nothing.
+        paired = settings.model_copy(update={"members": 2})
+        super().__init__(Stage.ENSEMBLE, previous.setup, architecture, previous, previous.synthesis, "", paired)
+
+    def overrides(self) -> dict[str, Any]:
+        return {"ensemble": {"members": 2}}
+
+    @property
+    def offsets(self) -> Sequence[int]:
+        return multiples(self.architecture.lead_hours, self.optimisation.unroll)
+
+    def cost(self) -> Cost:
+        cost, settings, fixed = super().cost(), self.optimisation, 16 * self.footprint().parameters
+        mean_steps = settings.single_steps + (1 - settings.single_steps) * settings.unroll
+        activations = (cost.gpu_memory - fixed) * 2 * settings.unroll
+        return replace(cost, flops=cost.flops * 2 * mean_steps, gpu_memory=fixed + activations)
+
+    def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:
+        return MemberPairs(model, samples, validation, self.optimisation, self.architecture.noise)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from baguan.models.speed import tensor_float
 from baguan.storage.checkpoints import Checkpoints, Tensors, under_prefix, with_prefix
 from baguan.storage.errors import BaguanError
 from baguan.tasks.core.interruption import Stopped, stop_point, stoppable
@@ -37,6 +38,8 @@ class Progress:
     skipped_in_a_row: int = 0
     # The validation loss of the weights that it started from, if the best are to be kept.
     starting_loss: float | None = None
+    # Of all steps and ranks: the time of the GPUs, or else the processor time.
+    seconds: float = 0.0
 
     @property
     def lowest_loss(self) -> float:
@@ -142,13 +145,14 @@ class Trainer:
 
     def _step(self) -> None:
         settings, progress, ranks = self.settings, self.progress, self.ranks
-        started, waited = time.monotonic(), self._batches.seconds_waited
+        started, used, waited = time.monotonic(), time.process_time(), self._batches.seconds_waited
         self.model.train()
         self.model.zero_grad()
         parts = []
         for first in range(0, len(self.slots), self.at_once):
             stop_point()
-            with accumulating(self.runner, is_last=first + self.at_once >= len(self.slots)):
+            is_last = first + self.at_once >= len(self.slots)
+            with accumulating(self.runner, is_last), tensor_float(self.objective.rounds_products):
                 for losses in self.objective.losses_in_parts(self._next_batch(), self.runner):
                     loss = losses.sum() / settings.batch
                     (loss * ranks.size).backward()  # The ranks' gradients are averaged.
@@ -167,6 +171,7 @@ class Trainer:
         else:
             self._skip()
         seconds = time.monotonic() - started
+        progress.seconds += ranks.size * (seconds if self.device.type == "cuda" else time.process_time() - used)
         self._idle += (waited / ranks.size / seconds - self._idle) / 10
         values = {"loss/training": total, "gradient norm": norm, "learning rate": rate}
         times = {"seconds/step": seconds, "seconds/waiting for data": waited / ranks.size}

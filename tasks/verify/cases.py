@@ -31,7 +31,7 @@ class Case:
 
     `states` is (starts, channels, rows, cols), and `valid` (channels, rows, cols) is where points count.
     `verified_at` are the valid times, with another in place of each that has no analysis. An ensemble's
-    `states` are the mean of its `members`.
+    `states` are the mean of its `members` (members, starts, …), which may be `random` draws.
     """
 
     starts: np.ndarray
@@ -44,6 +44,7 @@ class Case:
     analyses: StatesAt
     climatology: StatesAt
     members: Tensor | None = None
+    random: bool = False
 
     def __contains__(self, name: str) -> bool:
         return any(channel.name == name for channel in self.channels)

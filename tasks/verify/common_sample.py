@@ -12,7 +12,9 @@ from baguan.tasks.verify.records import Chunk, RecordReader, chunks_of
 
 def _started(chunk: Chunk, size: int) -> np.ndarray:
     """Which starts a model has forecast at all."""
-    counts = [records[..., 0] for subject, records in chunk.items() if subject.family == "errors"]
+    counts = [
+        records[..., 0] for subject, records in chunk.items() if subject.family in ("errors", "probabilistic")
+    ]
     return np.any([np.zeros(size, bool), *((count > 0).any(axis=(1, 2)) for count in counts)], axis=0)
 
 

@@ -126,5 +126,5 @@ class FortnightVerification(Verification):
     def inputs(self, leads: Sequence[int], tracked: bool) -> dict[str, Any]:
         return {"regions": self.settings.model_dump(mode="json")["regions"], "pictured": self.pictured}
 
-    def measures(self, leads: Sequence[int], tracked: bool) -> list[Measure]:
+    def measures(self, leads: Sequence[int], tracked: bool, only: Sequence[str] = ()) -> list[Measure]:
         return [partial(errors, self.regions), partial(point_moments, self.experiment.grid)]

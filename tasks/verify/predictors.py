@@ -14,12 +14,14 @@ from baguan.storage.variables import Channel
 from baguan.tasks.core.interruption import stop_point
 from baguan.tasks.core.jobs import Cost
 from baguan.tasks.ingest.experiment import Experiment
-from baguan.tasks.model.files import WEIGHTS, load_forecaster
+from baguan.tasks.model.files import WEIGHTS
 from baguan.tasks.model.interpolation import interpolate
-from baguan.tasks.model.routes import Ensemble, Pruning, mean_of, routes_to
+from baguan.tasks.model.rollout import read_history
+from baguan.tasks.model.routes import Ensemble, Pruning, load_ensemble, mean_of, routes_to
 from baguan.tasks.superres.coarse import paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob, downscaling_cost
 from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.training.samples import starts_with_targets
 from baguan.tasks.training.stage import ForecasterJob
 from baguan.tasks.verify.cases import StatesAt
 
@@ -33,6 +35,9 @@ class Predictor(ABC):
     tracked = False
     # Whether a field of NaN means one that was not forecast, rather than a failure.
     has_holes = False
+    # Whether its members are draws from a distribution, and the families of metrics that suit it, if not all do.
+    random = False
+    families: tuple[str, ...] = ()
 
     def __init__(self, name: str, experiment: Experiment) -> None:
         self.name, self.experiment = name, experiment
@@ -92,7 +97,22 @@ class Trained(Predictor):
     ) -> None:
         super().__init__(name, jobs[0].experiment)
         self.jobs, self.tracked = {job.architecture.lead_hours: job for job in jobs}, tracked
-        self.pruning = pruning if pruning and len(jobs) > 1 else Pruning()
+        self.architecture, self.random = jobs[0].architecture, bool(jobs[0].architecture.noise)
+        self.pruning = pruning if pruning and (len(jobs) > 1 or self.architecture.noise) else Pruning()
+
+    def _with_history(self, period: Period) -> Series:
+        """The period's analyses, and those just before it that its first starts need, if an earlier period has
+        them."""
+        periods, earliest = self.experiment.periods, self.architecture.input_hours[0]
+        before = Period(tuple((start + earliest, start) for start, _ in period.spans))
+        return self.experiment.real(period | (before & (periods.train | periods.validation)))
+
+    def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
+        if self.architecture.history == 1:
+            return candidates
+        return np.intersect1d(
+            candidates, starts_with_targets(self._with_history(period), self.architecture.input_hours)
+        )
 
     def leads(self, scored: list[int]) -> list[int]:
         return [lead for lead in scored if any(lead % own == 0 for own in self.jobs)]
@@ -101,16 +121,17 @@ class Trained(Predictor):
         models = [
             [job.output.digest(WEIGHTS), job.architecture.model_dump(mode="json")] for job in self.jobs.values()
         ]
-        return [models, vars(self.pruning)]
+        earlier = [self._with_history(period).digest()] if self.architecture.history > 1 else []
+        return [models, vars(self.pruning), *earlier]
 
     def cost(self, starts: int, last_lead: int) -> Cost:
         steps = sum(map(len, routes_to(last_lead, list(self.jobs), self.pruning).values())) - 1
+        steps *= self.pruning.members if self.architecture.noise else 1
         return Cost(flops=next(iter(self.jobs.values())).footprint().flops * steps * starts)
 
     def ensemble(self) -> Ensemble:
-        runtime = self.experiment.runtime
-        return Ensemble(
-            {lead: load_forecaster(job.output, runtime) for lead, job in self.jobs.items()}, self.pruning
+        return load_ensemble(
+            {lead: job.output for lead, job in self.jobs.items()}, self.pruning, self.experiment.runtime
         )
 
     def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
@@ -123,8 +144,13 @@ class Trained(Predictor):
                 states[known] = truth.read(times[known])
             return torch.from_numpy(states)
 
+        def analyses(times: np.ndarray) -> np.ndarray:
+            return (truth if truth.has(times).all() else self._with_history(period)).read(times)
+
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            members = ensemble.forecast(truth.read(starts), starts, leads, boundary if forced else None)
+            members = ensemble.forecast(
+                read_history(analyses, starts, ensemble.main), starts, leads, boundary if forced else None
+            )
             return members if self.pruning.members > 1 else map(mean_of, members)
 
         return predict

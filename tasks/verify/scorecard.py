@@ -75,6 +75,8 @@ def _differences(subject: Subject, sums: Sums, ours: str) -> Iterator[pd.DataFra
     own = totals_and_resamples(ours)
     for other in (model for model in sums if model != ours):
         for metric, (values, units) in totals_and_resamples(other).items():
+            if metric.startswith("rank_"):
+                continue
             with np.errstate(invalid="ignore"):
                 apart = own[metric][0] - values
             low, high = bootstrap.interval(apart[1:], count) if len(apart) > 1 else (np.nan, np.nan)

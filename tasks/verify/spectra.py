@@ -1,6 +1,7 @@
 """How a field's variance is spread over wavelengths along the circles of latitude."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import fft
@@ -32,7 +33,9 @@ def row_spectra(fields: np.ndarray, periodic: bool) -> np.ndarray:
 
 
 def spectra(grid: Grid, boundary_width: int, names: Sequence[str], case: Case) -> Records:
-    """Of the forecast and of its analysis, over the rows without a missing point inside the boundary."""
+    """Of the forecast and of its analysis, over the rows without a missing point inside the boundary. For a random
+    ensemble the forecast is one member, since their mean is smooth by design."""
+    case = replace(case, states=case.members[0]) if case.random and case.members is not None else case
     grid = grid.inside(boundary_width)
     leads = tuple(lead for lead in case.leads if lead in _LEADS)
     for name in names if case.lead in leads and grid.cols >= _FEWEST_COLUMNS else ():

@@ -26,6 +26,7 @@ from baguan.tasks.verify.records import START_EVERY_HOURS, RecordWriter
 from baguan.tasks.verify.verification import Verification
 
 _EXAMPLE, _EXAMPLE_LEAD = "example.safetensors", 24
+_PLUME = "plume.safetensors"
 _BATCH_BYTES, _MOST_STARTS_AT_ONCE = 8e6, 32
 # Of one start, lead, channel and region, with a share for extremes and spectra.
 _RECORD_BYTES = 48
@@ -111,13 +112,13 @@ class ScoreJob(ExperimentJob):
         climatology, valid = self.verification.climatology(statistics), statistics.all_valid()
         valid &= ~boundary_mask(self.experiment.grid.shape, self.verification.boundary_width).numpy()
         predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
-        measures = self.verification.measures(self.leads, self.predictor.tracked)
+        measures = self.verification.measures(self.leads, self.predictor.tracked, self.predictor.families)
         verified = [lead for lead in self.leads if truth.has(starts + lead).any()]
         pictured_lead = max((lead for lead in verified if lead <= _EXAMPLE_LEAD), default=verified[0])
         pictured_start = starts[truth.has(starts + pictured_lead)][0]
 
         def measure(batch: np.ndarray) -> None:
-            forecasts = predict(batch)
+            forecasts, plume = predict(batch), dict[str, np.ndarray]()
             for lead in self.leads:
                 stop_point()
                 if not any(truth.has(batch + later).any() for later in self.leads if later >= lead):
@@ -127,24 +128,16 @@ class ScoreJob(ExperimentJob):
                     continue
                 members, states = (states, mean_of(states)) if states.ndim == 5 else (None, states)
                 times = np.where(known, batch + lead, batch[known][0] + lead)
-                case = Case(
-                    batch,
-                    lead,
-                    tuple(self.recorded),
-                    channels,
-                    states,
-                    valid,
-                    times,
-                    truth.read,
-                    climatology,
-                    members,
-                )
+                sources = (truth.read, climatology, members, self.predictor.random)
+                case = Case(batch, lead, tuple(self.recorded), channels, states, valid, times, *sources)
                 self._require_finite(case)
                 for subject, records in (pair for one in measures for pair in one(case)):
                     writer.add(subject, batch[known], lead, records[known])
                 if lead == pictured_lead and pictured_start in batch:
                     self._keep_example(case, int(np.searchsorted(batch, pictured_start)))
-                del states, members, case
+                if case.random and pictured_start in batch and truth.has([pictured_start + lead])[0]:
+                    self._extend_plume(case, int(np.searchsorted(batch, pictured_start)), plume)
+                del states, members, sources, case
 
         return measure
 
@@ -160,6 +153,24 @@ class ScoreJob(ExperimentJob):
         fields = {name: case.forecast(name)[row] for name in self.verification.pictured if name in case}
         moment = {"start and lead": np.array([case.starts[row], case.lead])}
         self.output.write(_EXAMPLE, safetensors.numpy.save(fields | moment))
+
+    def _extend_plume(self, case: Case, row: int, plume: dict[str, np.ndarray]) -> None:
+        """At the valid point nearest the middle, a row for each lead: the lead, the analysis and the members."""
+        assert case.members is not None
+        for name in self.verification.pictured:
+            points = np.argwhere(case.valid[index := case.index(name)])
+            down, across = points[((points - np.array(case.valid.shape[1:]) // 2) ** 2).sum(axis=1).argmin()]
+            values = [
+                case.lead,
+                case.analysis(name)[row, down, across],
+                *case.members[:, row, index, down, across].tolist(),
+            ]
+            plume[name] = np.array([*plume.get(name, ()), values])
+            plume[f"{name} place"] = np.array([case.starts[row], down, across])
+        self.output.write(_PLUME, safetensors.numpy.save(plume))
+
+    def plume(self) -> dict[str, np.ndarray]:
+        return safetensors.numpy.load(self.output.read(_PLUME))
 
     def example(self) -> tuple[int, int, dict[str, np.ndarray]]:
         """The first start that could be verified a day ahead, that lead, and the pictured fields."""

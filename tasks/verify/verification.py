@@ -22,7 +22,7 @@ from baguan.tasks.verify.spectra import spectra
 
 # The modules of this package that score a model. Each has `measure`, which gives summable statistics of each start,
 # and `metrics`, which finishes their sums.
-_FIRST_FAMILIES = ["errors", "stations", "physics", "ensemble", "extremes"]
+_FIRST_FAMILIES = ["errors", "stations", "physics", "ensemble", "extremes", "probabilistic", "brier"]
 FAMILIES = [*_FIRST_FAMILIES]
 
 
@@ -96,9 +96,11 @@ class Verification:
             "best tracks": self.best_tracks.output.digest() if self.best_tracks and tracked else None,
         }
 
-    def measures(self, leads: Sequence[int], tracked: bool) -> list[Measure]:
+    def measures(self, leads: Sequence[int], tracked: bool, only: Sequence[str] = ()) -> list[Measure]:
         """Of forecasts, or at the one lead 0 of analyses that were brought to the fine grid."""
-        measures: list[Measure | None] = [family(name).measure(self, leads) for name in FAMILIES]
+        measures: list[Measure | None] = [family(name).measure(self, leads) for name in only or FAMILIES]
+        if only:
+            return list(filter(None, measures))
         measures.append(partial(spectra, self.experiment.grid, self.boundary_width, self.pictured))
         if self.best_tracks and tracked and leads != [0]:
             measures.append(Cyclones(BestTracks(self.best_tracks.fixes(), self.experiment.grid)))

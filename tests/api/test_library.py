@@ -54,7 +54,7 @@ assert state() == before and "prefect" not in sys.modules
 def test_a_mistake_in_a_run_is_raised(finished):
     with pytest.raises(baguan.BaguanError, match="Did you mean `steps`"):
         baguan.run(finished.config, set={"superres.step": 1})
-    with pytest.raises(baguan.BaguanError, match=r"^The fine files have no t2m at .*2024-02-01"):
+    with pytest.raises(baguan.BaguanError, match=r"^The fine files have\s+no t2m at .*2024-02-01"):
         baguan.run(finished.config, "ingest", {"periods.test": "2024-02-01", "variables": ["t2m"], "coarse": None})
 
 
@@ -72,7 +72,7 @@ def test_the_manual_runs(finished, monkeypatch):
     names = {}
     for example in examples("python.md"):
         exec(example, names)
-    assert names["hindcast"].sizes["init_time"] == 8 and names["fine"].t2m.shape == (4, *tiny.FINE.shape)
+    assert names["hindcast"].sizes["init_time"] == 6 and names["fine"].t2m.shape == (4, *tiny.FINE.shape)
     assert names["latest"].forecast_reference_time == np.datetime64("2024-01-19T18")
     assert names["network"].weight.grad.isfinite().all() and not list(finished.folder.glob("*.idx"))
 
@@ -89,7 +89,7 @@ def test_the_manual_runs(finished, monkeypatch):
             valid_time=slice(None, None, -1)
         ),
         lambda data: data.assign(z=data.z_500.expand_dims(level=[500])).drop_vars(["z_500", "tp6h"]),
-        lambda data: data.sel(time=START),
+        lambda data: data.sel(time=["2024-01-15T18", START]),
     ],
 )
 def test_python_gives_the_commands_numbers(finished_once, model, analyses, tmp_path, layout):
@@ -108,7 +108,7 @@ def test_python_gives_the_commands_numbers(finished_once, model, analyses, tmp_p
         (lambda data: data.isel(latitude=slice(None, None, 2), longitude=slice(None, None, 3)), "coarser"),
         (lambda data: data.isel(longitude=slice(8)), "no z_500.*cover"),
         (lambda data: data.assign(t2m=data.t2m.where(data.latitude > 40)), "missing values of t2m"),
-        (lambda data: data.isel(time=[0]), "no z_500 at 2024-01-16T00"),
+        (lambda data: data.isel(time=[0]), "no z_500 at 2 times: 2024-01-15T18/2024-01-16T00"),
         (lambda data: data.t2m.values, "must be an xarray Dataset"),
     ],
 )
@@ -118,17 +118,20 @@ def test_analyses_that_will_not_do_are_refused(model, analyses, change, cause):
 
 
 def test_a_forecast_stands_in_for_an_analysis_only_on_request(model, analyses):
-    whole = model.forecast(analyses, "12h", START)
-    with pytest.raises(baguan.BaguanError, match="max_lead_hours=6"):
-        model.forecast(whole.isel(time=[0]), "6h")
-    np.testing.assert_array_equal(model.forecast(whole.isel(time=[0]), "6h", max_lead_hours=6).t2m, whole.t2m[1:])
+    whole = model.forecast(analyses, "18h", START)
+    with pytest.raises(baguan.BaguanError, match="max_lead_hours="):
+        model.forecast(whole.isel(time=[0, 1]), "6h")
+    np.testing.assert_array_equal(
+        model.forecast(whole.isel(time=[0, 1]), "6h", max_lead_hours=12).t2m, whole.t2m[2:]
+    )
 
 
 def test_a_hindcast_has_the_scorecards_rmse_by_our_scoring_and_anothers(finished_once, model, analyses, tmp_path):
     make_forecast(finished_once.pipeline(), "2024-01-15/2024-01-19", "24h", out := tmp_path / "h.zarr", Reporter())
     hindcast, expected = xr.open_zarr(out, decode_timedelta=True), scorecard(finished_once, "forecaster")
     assert hindcast.z.dims == ("init_time", "lead_time", "level", "latitude", "longitude")
-    xr.testing.assert_identical(model.forecast(analyses, "24h", "2024-01-15/2024-01-19"), hindcast.load())
+    files = finished_once.folder / "fine"
+    xr.testing.assert_identical(model.forecast(files, "24h", "2024-01-15/2024-01-19"), hindcast.load())
     ours = baguan.score(hindcast, analyses).sel(metric="rmse")
     for name, own in {"t2m": ours.t2m, "sst": ours.sst, "z_500": ours.z.sel(level=500), "tp6h": ours.tp6h}.items():
         np.testing.assert_allclose(own, expected[name], rtol=1e-5)
@@ -163,7 +166,7 @@ def test_a_hindcast_continues_where_it_stopped_unless_its_inputs_changed(finishe
 @pytest.mark.parametrize(
     ("init", "out", "cause"),
     [
-        ("2024-01", "h.zarr", "no analysis at 2024-01-01T00"),
+        ("2024-01", "h.zarr", "(?s)absent within 2023-12-31T18.*no t2m at 48 times"),
         ("2024-01", "f.grib2", "is a hindcast"),
         ("2024-01-16T03/2024-01-17", "h.zarr", "must be at 00"),
     ],

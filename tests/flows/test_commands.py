@@ -31,7 +31,7 @@ def test_a_second_run_shows_every_task_as_cached_here_and_in_prefect(finished, p
     assert all(path in result.stdout for path in plan["outputs"].values()) and "RMSE" in result.stdout
 
     flows = api_post(prefect_api, "flow_runs/filter", {"flow_runs": {"name": {"like_": "again"}}})
-    stages = set(Stage) - {Stage.DOWNSTREAM}
+    stages = set(Stage) - {Stage.ENSEMBLE, Stage.DOWNSTREAM}
     assert {run["name"] for run in flows} == {f"again {{x}} {what}" for what in ("pipeline", *stages)}
     tasks = api_post(prefect_api, "task_runs/filter", {"flow_runs": {"id": {"any_": [run["id"] for run in flows]}}})
     assert {task["name"]: task["state_name"] for task in tasks if task["name"] in names} == dict.fromkeys(
@@ -90,7 +90,7 @@ def test_a_forecast_can_start_after_the_periods_from_inputs_alone(finished, tmp_
 @pytest.mark.parametrize(
     ("init", "lead", "out", "changes", "message"),
     [
-        ("2030-01-01", "6h", "f.nc", [], "no analysis at 2030-01-01T00"),
+        ("2030-01-01", "6h", "f.nc", [], "absent within 2029-12-31T18/2030-01-01T00"),
         ("2024-01-16T03", "6h", "f.nc", [], "00, 06, 12 or 18"),
         ("2024-01-16", "7h", "f.nc", [], "multiple of 6"),
         ("2024-01-16", "9999d", "f.nc", [], "366 days"),

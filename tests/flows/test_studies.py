@@ -13,6 +13,7 @@ from baguan.storage.periods import Period
 from baguan.tasks.graph.study import StudyPlan
 from baguan.tasks.model.files import load_forecaster
 from baguan.tasks.model.interpolation import interpolate
+from baguan.tasks.study.efficiency import speed_ups, time_to_reach
 from baguan.tasks.study.scaling import fit_scaling, hours_in, shrinking
 from baguan.tasks.training.objective import Draw
 from baguan.tasks.training.objectives import Replay
@@ -103,6 +104,26 @@ def test_pretraining_gives_the_model_without_it_those_steps_too(finished):
     )
     assert [part.pipeline.config.forecaster.finetune.steps for part in plan.parts] == [6, 6, 12]
     assert table[table.metric == "loss_gap"].variant.tolist() == ["siamese 0.75", "mae 0.75", "none"]
+
+
+def test_efficiency_trains_each_variant_for_each_length_and_compares_their_times(finished):
+    worked, table, plan = studied(finished, "efficiency", "studies.efficiency.shares=[0.3,1]")
+    rmse = table.query("variable == 't2m' and metric == 'rmse' and lead_hours == 6")
+    assert rmse.variant.tolist() == ["papers × 0.3", "papers × 1", "ours × 0.3", "ours × 1"]
+    assert rmse.steps.tolist() == [6, 18, 6, 18] and worked.count("rollout") == 3
+    assert rmse.seconds.iloc[3] == pytest.approx(
+        sum(job.seconds() for job in finished.pipeline().recipe.trainings), 1e-4
+    )
+    assert set(table[table.metric == "times sooner"].variant) == {"ours"}
+    assert "papers × 0.3 (" in plan.job.output.read("study.html").decode()
+
+
+def test_the_time_to_reach_an_error_follows_a_power_law_and_is_never_extrapolated():
+    seconds = np.array([100.0, 1, 10])
+    assert time_to_reach(0.2, seconds, seconds**-0.5) == pytest.approx(25)
+    assert time_to_reach(5, seconds, seconds**-0.5) == 1 and np.isnan(time_to_reach(0.05, seconds, seconds**-0.5))
+    rows = pd.DataFrame({"family": [*"aaabbb"], "seconds": [*seconds] * 2, "value": [*seconds**-0.5, *seconds**-1]})
+    assert [row["value"] for row in speed_ups(rows.assign(variable="t2m", lead_hours=6))] == [pytest.approx(10)]
 
 
 def test_scaling_takes_no_rollout_and_resolves_nothing_again(finished):

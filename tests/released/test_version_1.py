@@ -9,7 +9,10 @@ import safetensors.torch
 import tiny
 import torch
 import xarray as xr
+import yaml
 
+from baguan.storage.errors import BaguanError
+from baguan.tasks.config.schema import merged
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.forecast import Options, make_forecast
@@ -21,7 +24,12 @@ START = "2024-01-16T00"
 @pytest.fixture
 def released(tmp_path):
     shutil.unpack_archive(Path(__file__).with_name("version-1.zip"), tmp_path / "project")
-    return tiny.Project(tmp_path / "project")
+    project = tiny.Project(tmp_path / "project")
+    # The changelog's step for those who want no retraining.
+    changelog = Path(__file__).parents[2].joinpath("CHANGELOG.md").read_text()
+    kept = yaml.safe_load(changelog.split("```yaml")[1].split("```")[0])
+    project.config.write_text(yaml.safe_dump(merged(kept, yaml.safe_load(project.config.read_text()))))
+    return project
 
 
 def assert_forecast_as_released(project, name, pipeline, options=None):
@@ -54,6 +62,17 @@ def test_a_root_is_still_finished_and_gives_its_forecast(released, raw_files):
 
 def test_the_promoted_model_gives_its_forecast(released):
     assert_forecast_as_released(released, "model", released.pipeline("seed=1"), Options(model="promoted"))
+
+
+def test_with_todays_preset_only_the_forecaster_retrains_and_the_old_one_still_runs(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-1.zip"), tmp_path / "project")
+    project = tiny.Project(tmp_path / "project")
+    model = xr.load_dataset(project.folder / "expected" / "model.nc").attrs["baguan_model"]
+    with pytest.raises(BaguanError, match="baguan models"):
+        make_forecast(project.pipeline(), START, "24h", tmp_path / "none.nc", Reporter())
+    assert_forecast_as_released(project, "model", project.pipeline(), Options(model=model))
+    assert project.run(until=Stage.ROLLOUT) == ["pretrain", "finetune", "rollout"]
+    assert_forecast_as_released(project, "model", project.pipeline(), Options(model="promoted"))
 
 
 def test_an_archive_holds_its_files(released):

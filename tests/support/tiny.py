@@ -16,7 +16,7 @@ from standin import atmosphere
 
 from baguan.flows.launch.pipeline import ManagedPipeline
 from baguan.storage.grid import Grid
-from baguan.storage.periods import Period, to_datetime64
+from baguan.storage.periods import Period, format_time, parse_time, to_datetime64
 from baguan.storage.variables import parse_channels
 from baguan.tasks.config.loading import load_config
 from baguan.tasks.core.reporter import Reporter
@@ -41,6 +41,8 @@ MODELS = {
     },
     "evaluate": {"max_lead_hours": 24, "block_days": 1, "pictured": ["t2m"]},
 }
+
+ENSEMBLE = f"ensemble={json.dumps(_BRIEF | {'members': 4, 'unroll': 2, 'horizon': 2, 'learning_rate': 0.02})}"
 
 
 class Recorder(Reporter):
@@ -79,6 +81,11 @@ def simulated_dataset(grid, period, names=VARIABLES, like_era5=False):
     }
     coordinates = {"latitude": grid.latitudes, "longitude": grid.longitudes}
     return xr.Dataset(fields, {"time": to_datetime64(times).astype("datetime64[ns]"), **coordinates})
+
+
+def simulated_start(time):
+    """What a model with two input times needs to start then."""
+    return simulated_dataset(FINE, [format_time(parse_time(time) - 6), time])
 
 
 def simulated_statics(grid):

@@ -6,9 +6,10 @@ from functools import cached_property
 from baguan.storage.periods import Period
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.recipes import recipe
+from baguan.tasks.model.routes import Pruning
 from baguan.tasks.superres.stage import SuperresJob, TrunkJob
 from baguan.tasks.superres.synthesis import Synthesis
-from baguan.tasks.training.stage import ForecasterJob, ReplayJob, TrainingSetup
+from baguan.tasks.training.stage import EnsembleJob, ForecasterJob, ReplayJob, TrainingSetup
 from baguan.tasks.verify.predictors import Trained
 
 
@@ -44,9 +45,15 @@ class Recipe(recipe.Recipe):
         setup = TrainingSetup(self.config.forecaster, self.statistics, self.superres, ancestor)
         pretrain = [] if ancestor else [ForecasterJob(Stage.PRETRAIN, setup, architecture)]
         finetune = ForecasterJob(Stage.FINETUNE, setup, architecture, ancestor or pretrain[0], self.synthesis)
-        return [*pretrain, finetune, ReplayJob(Stage.ROLLOUT, setup, architecture, finetune, self.synthesis)]
+        rollout = ReplayJob(Stage.ROLLOUT, setup, architecture, finetune, self.synthesis)
+        ensemble = self.config.ensemble
+        return [*pretrain, finetune, rollout, *([EnsembleJob(rollout, ensemble)] if ensemble.members else [])]
 
     @cached_property
     def predictors(self) -> Sequence[Trained]:
-        *earlier, rollout = self.trainings
-        return [*(Trained(job.name, [job]) for job in earlier), Trained("forecaster", [rollout], tracked=True)]
+        return [
+            Trained("forecaster", [job], tracked=True)
+            if job.stage == Stage.ROLLOUT
+            else Trained(job.name, [job], Pruning(self.config.ensemble.members))
+            for job in self.trainings
+        ]

@@ -57,7 +57,7 @@ class Recipe(ABC):
     @property
     @abstractmethod
     def predictors(self) -> Sequence[Trained]:
-        """The steps towards the forecaster that are scored too, and last the forecaster."""
+        """The steps towards the `forecaster` that are scored too, the forecaster, and its `ensemble`."""
 
     @cached_property
     def ingests(self) -> dict[str, Ingest]:
@@ -112,7 +112,11 @@ class Recipe(ABC):
 
     @property
     def forecaster(self) -> Trained:
-        return self.predictors[-1]
+        return next(one for one in self.predictors if one.name == "forecaster")
+
+    @property
+    def ensemble(self) -> Trained | None:
+        return next((one for one in self.predictors if one.name == "ensemble"), None)
 
     @property
     def final(self) -> ForecasterJob:
@@ -137,6 +141,7 @@ class Recipe(ABC):
                 network=forecaster.network,
                 boundary_width=width,
                 insolation=forecaster.insolation,
+                history=forecaster.history,
                 **own,
             )
         theirs = self.ancestor.about.architecture

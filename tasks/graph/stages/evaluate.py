@@ -9,6 +9,7 @@ from baguan.tasks.observations.agreement import Analyses
 from baguan.tasks.observations.stage import BestTracksJob, StationsJob
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.cyclones import AnalysisTracksJob
+from baguan.tasks.verify.dressed import Dressed
 from baguan.tasks.verify.predictors import Bicubic, SuperResolved, references
 from baguan.tasks.verify.scorecard import ScorecardJob
 from baguan.tasks.verify.stage import ScoreJob
@@ -36,19 +37,22 @@ def scorecard_of(pipeline: Pipeline) -> ScorecardJob:
     if superres:
         predictors += [Bicubic("bicubic", experiment), SuperResolved("superres", experiment, superres)]
     predictors += [one for one in recipe.predictors if one.leads(verification.leads)]
+    if recipe.ensemble:
+        predictors.append(Dressed(recipe.forecaster, verification.leads, config.ensemble.members))
     predictors += [
         OutsideForecast(name, settings, experiment, verification.period, superres, recogniser, config.name)
         for name, settings in config.evaluate.baselines.items()
     ]
     analysis = AnalysisTracksJob(experiment, tracks) if (tracks := verification.best_tracks) else None
     scored = [ScoreJob(one, recipe.statistics, verification) for one in predictors]
-    return ScorecardJob(scored, ["forecaster", "superres"], analysis, recipe.downstream_scorecards())
+    return ScorecardJob(scored, ["forecaster", "superres", "ensemble"], analysis, recipe.downstream_scorecards())
 
 
 def waves(pipeline: Pipeline, stage: Stage) -> Waves:
     card = pipeline.scorecard
     scored = [job for one in (card, *card.others) for job in one.scored]
-    return [list(pipeline.verification.percentiles.values()), [*scored, card.analysis], card.others, [card]]
+    errors = [job.predictor.errors for job in scored if isinstance(job.predictor, Dressed)]
+    return [[*pipeline.verification.percentiles.values(), *errors], [*scored, card.analysis], card.others, [card]]
 
 
 def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:

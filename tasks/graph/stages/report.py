@@ -11,6 +11,7 @@ def report_of(pipeline: Pipeline) -> ReportJob:
     shown = config.model_dump(
         mode="json", include={"recipe", "seed", "forecaster", "output_only", *recipe.sections}
     )
+    shown |= {"ensemble": config.ensemble.model_dump(mode="json")} if config.ensemble.members else {}
     shown["boundary"] = {"width": config.boundary.width}
     shown["evaluate"] = config.evaluate.model_dump(mode="json", exclude={"baselines", "stations", "cyclones"})
     trainings = [*recipe.trainings, *filter(None, [recipe.trunk]), *recipe.superres]

@@ -128,5 +128,6 @@ def test_the_reference_names_every_setting():
         (Path(__file__).parents[3] / "docs/configuration.md").read_text(),
         Config.model_json_schema(),
     )
+    del schema["$defs"]["UserCode"]  # A config names it by one string.
     keys = {key for model in (schema, *schema["$defs"].values()) for key in model["properties"]}
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", reference)] == []

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from tiny import FINE, Recorder, Stop, StopAt, baguan, simulated_dataset
+from tiny import Recorder, Stop, StopAt, baguan, simulated_start
 
 from baguan.flows.cli.inspection import describe
 from baguan.storage.errors import BaguanError
@@ -50,8 +50,8 @@ def test_the_model_reads_only_the_boundary_of_the_next_state_and_is_not_judged_t
         load_forecaster(pipeline.recipe.final.output, pipeline.config.runtime),
         pipeline.recipe.experiment.real(pipeline.periods.test),
     )
-    first, second = torch.from_numpy(series.read(series.times[:2])).split(1)
-    after = model(first, torch.tensor([14]), torch.tensor([0]), None, second.requires_grad_())
+    first, second = torch.from_numpy(series.read(series.times[:3])).split(2)
+    after = model(first[None], torch.tensor([14]), torch.tensor([0]), None, second.requires_grad_())
     after[..., 2:-2, 2:-2].square().sum().backward()
     assert not second.grad[..., 2:-2, 2:-2].any() and not second.grad[:, 2:].any() and second.grad[:, :2, :2].all()
     assert model.predicted[:2].sum() == 2 * 7 * 12 and [c.name for c in pipeline.channels] == [
@@ -165,7 +165,7 @@ def test_latest_is_the_newest_analysis_unless_it_is_stale(finished, tmp_path):
     )
     with pytest.raises(BaguanError, match=r"last 24 hours.*2024-01-19T18, which is stale"):
         make_forecast(None, "latest", "6h", tmp_path / "f.nc", Recorder(), options)
-    simulated_dataset(FINE, [f"{recent:%Y-%m-%dT%H}"]).to_netcdf(finished.folder / "fine/now.nc")
+    simulated_start(f"{recent:%Y-%m-%dT%H}").to_netcdf(finished.folder / "fine/now.nc")
     make_forecast(None, "latest", "6h", tmp_path / "f.nc", Recorder(), options)
     assert xr.load_dataset(tmp_path / "f.nc").attrs["start"] == f"{recent:%Y-%m-%dT%H}:00Z"
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from tiny import COARSE, FINE, Recorder, simulated_dataset
+from tiny import COARSE, FINE, Recorder, simulated_start
 
 from baguan.models.forecaster import Forecaster
 from baguan.storage.errors import BaguanError
@@ -46,14 +46,14 @@ def drifting(monkeypatch, kelvin):
 
 def test_a_start_with_a_hole_is_refused(finished):
     forecast(finished)
-    start = simulated_dataset(FINE, [START])
+    start = simulated_start(START)
     before = (finished.folder / "f.nc").read_bytes()
     for name, hole in (
         ("t2m", start.longitude > 10),
         ("z_500", start.z_500 == start.z_500.max()),
         ("sst", start.longitude > 0),
     ):
-        with pytest.raises(BaguanError, match=f"analysis of {START} has missing values of {name}"):
+        with pytest.raises(BaguanError, match=f"analysis of 2024-01-1.* has missing values of {name}"):
             forecast(finished, source=given(finished, start.assign({name: start[name].where(~hole)})))
     assert (finished.folder / "f.nc").read_bytes() == before
 
@@ -114,7 +114,7 @@ def test_a_scheduled_forecast_that_diverges_is_recorded_as_missed(finished, monk
     changes = [f"initial={{source: files, paths: {incoming}}}", "operations={lead_hours: 12, wait_minutes: 0}"]
     handover.promote(finished.pipeline(*changes), Recorder())
     cycle, _ = operations_of(finished.pipeline(*changes))
-    simulated_dataset(FINE, [due := format_time(cycle.due)]).to_netcdf(incoming / "a.nc")
+    simulated_start(due := format_time(cycle.due)).to_netcdf(incoming / "a.nc")
     folder = finished.folder / "work/operations/tiny"
     with monkeypatch.context() as patch, pytest.raises(BaguanError, match=f"{due} is missed.*diverged"):
         drifting(patch, 300)
@@ -145,7 +145,7 @@ def test_a_write_that_finds_no_room_ends_in_a_message_and_spares_the_earlier_fil
 
 
 def test_a_read_only_root_forecasts_from_new_files_and_from_its_archive(finished, monkeypatch):
-    expected, later = forecast(finished), simulated_dataset(FINE, ["2024-03-01T00"])
+    expected, later = forecast(finished), simulated_start("2024-03-01T00")
     fresh = forecast(finished, init="2024-03-01T00", source=given(finished, later))
     later.to_netcdf(finished.folder / "fine/later.nc")
     (finished.folder / "fine/test.nc").unlink()

@@ -15,7 +15,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 STREAMING = "runtime={micro_batch: 2, micro_tiles: 2, memory_gb: 0, checkpoint_seconds: 0, compile: false}"
 BRIEF = "{steps: 4, batch: 4, validations: 1, validation_samples: 4}"
 VARIANTS = {
-    "defaults": ["forecaster.network.drop_path=0.1", "runtime.checkpoint_seconds=0"],
+    "defaults": [
+        "forecaster.network.drop_path=0.1",
+        "forecaster.history=2",
+        f"ensemble={BRIEF}",
+        "ensemble={members: 3, unroll: 2, horizon: 2}",
+        "runtime.checkpoint_seconds=0",
+    ],
     "trunk": [STREAMING, "superres.trunk_steps=4", "runtime.recompute=true"],
     "boundary": [
         STREAMING,

@@ -240,10 +240,10 @@ def test_forecasts_are_trained_on_only_on_request_and_give_way_to_analyses(tmp_p
 def test_the_daily_scores_wait_for_analyses(finished):
     start = now() // 6 * 6 - 12
     arriving = ["initial={source: files, paths: [" + str(finished.folder / "new") + "]}"]
-    arriving += ["operations={lead_hours: 12, due_hours: 24}"]
+    arriving += ["operations={lead_hours: 12, due_hours: 24, wait_minutes: 0}"]
     (finished.folder / "new").mkdir()
     days = tiny.simulated_dataset(tiny.FINE, [f"{format_time(start)}/{format_time(start + 12)}"])
-    days.isel(time=[0]).to_netcdf(finished.folder / "new/start.nc")
+    tiny.simulated_start(format_time(start)).to_netcdf(finished.folder / "new/start.nc")
     handover.promote(finished.pipeline(*arriving), Reporter())
 
     def scored_leads():

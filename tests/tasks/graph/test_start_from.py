@@ -7,7 +7,7 @@ from baguan.storage.errors import BaguanError
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.upkeep import Cleaning
 from baguan.tasks.model.files import load_forecaster
-from baguan.tasks.model.rollout import rollout
+from baguan.tasks.model.rollout import read_history, rollout
 from baguan.tasks.superres import synthesis
 
 LATER = "periods={train: 2024-02-01/2024-02-05, validation: 2024-02-06/2024-02-08}"
@@ -85,8 +85,8 @@ def test_a_new_variable_is_added_to_what_the_model_knows(project, resolved, reci
 
     def change_in_6_hours(pipeline, job):
         series = pipeline.recipe.experiment.real(pipeline.periods.test)
-        initial = series.read(series.times[:1])
-        (state,) = rollout(load_forecaster(job.output, pipeline.config.runtime), initial, series.times[:1], 1)
+        model, start = load_forecaster(job.output, pipeline.config.runtime), series.times[1:2]
+        initial, (state,) = series.read(start), rollout(model, read_history(series.read, start, model), start, 1)
         return {
             c.name: (state[0, i] - torch.from_numpy(initial[0, i])).nan_to_num()
             for i, c in enumerate(series.channels)

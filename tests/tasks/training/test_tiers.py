@@ -78,7 +78,7 @@ def test_samples_are_reused_only_when_asked_and_while_reading_lags(finished, mon
         return original(*arguments)
 
     monkeypatch.setattr(Samples, "read", slow)
-    one_ahead = f"runtime.prefetch_gb={8.5 * STATE_BYTES / 1e9:.12f}"
+    one_ahead = f"runtime.prefetch_gb={12.5 * STATE_BYTES / 1e9:.12f}"
     job = retrain(finished, Stage.PRETRAIN, "forecaster.reuse_samples=true", one_ahead)
     assert len(reads) < 2 * 6 and job.place != trainings_of(finished.pipeline())[Stage.PRETRAIN].place
 

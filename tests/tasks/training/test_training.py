@@ -189,7 +189,7 @@ def test_a_regenerated_buffer_holds_the_states_that_were_not_stored(finished_onc
     second.restore(first.state(), [0, 1], Recorder())
     assert [one.steps for one, _ in second.buffers.values()] == [2, 2]
     apart = (
-        abs(state - first.buffers[place][1]) / first.model.scale for place, (_, state) in second.buffers.items()
+        abs(state - first.buffers[place][1]) / first.model.scale[:3] for place, (_, state) in second.buffers.items()
     )
     assert (max(one.nan_to_num().max() for one in apart) > 1e-3) == broken
 
