@@ -5,6 +5,8 @@ transfer:
     synthetic+real: {}
     real only: {periods: {synthetic: []}}
     interpolated+real: {synthesis: {method: bicubic}}
+    # Baguan takes one input time, so this is the one to hold the next two against.
+    synthetic+real at one time: {forecaster: {history: 1}}
     baguan+superres: {scored: upscaled, recipe: baguan, statics: [], baguan: {leads: 6, downstream: []}}
     baguan+ghr: {scored: interleaved, recipe: baguan, statics: [], baguan: {leads: 6, downstream: interleaved}}
 

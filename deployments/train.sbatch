@@ -1,7 +1,7 @@
 #!/bin/bash
-# Trains on several nodes, and puts itself back in the queue until the pipeline is done:
-#   baguan run CONFIG --until ingest        # on a node with internet
-#   sbatch train.sbatch CONFIG [--set ...]
+# Runs Baguan on several nodes, and puts itself back in the queue until that is done. `baguan submit` queues this
+# for each group of stages. To use it by hand, once everything up to `synthesis` is done:
+#   sbatch train.sbatch CONFIG --until downstream [--set ...]
 # Add your partition and account. `forecaster.partitions` must be a multiple of the nodes.
 #SBATCH --job-name=baguan
 #SBATCH --nodes=4
@@ -14,7 +14,7 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@300
 
-baguan run "$@" --set "runtime.nodes=$SLURM_JOB_NUM_NODES" --set runtime.ranks=auto &
+baguan run --set runtime.device=cuda --set runtime.ranks=auto "$@" --set "runtime.nodes=$SLURM_JOB_NUM_NODES" &
 run=$!
 
 checkpoint() {

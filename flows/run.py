@@ -27,7 +27,7 @@ from baguan.flows.server.task_reporter import TaskReporter
 from baguan.storage.errors import BaguanError
 from baguan.tasks.core.failures import message_for
 from baguan.tasks.core.jobs import Job
-from baguan.tasks.core.stages import Stage
+from baguan.tasks.core.stages import ON_DEVICE, Stage
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.graph.refresh import operations_of, refresh_of
 from baguan.tasks.graph.study import StudyPlan
@@ -82,7 +82,7 @@ class PipelineRun:
             with _marked_as_ours():
                 _run_as_flow(self.name, what, work)
         finally:
-            if hasattr(self, "board"):
+            if hasattr(self, "publisher"):
                 self.publisher.record_cancellation()
             self._await_records()
 
@@ -101,9 +101,12 @@ class PipelineRun:
         with self.pipeline.in_use(), self._on_show(sum(map(len, jobs.values()))):
             for stage, own in jobs.items():
                 # A forecaster takes every GPU for itself, so those of several leads take turns.
-                side_by_side = self.pipeline.config.runtime.dask and not isinstance(own[0], ForecasterJob)
-                unfinished = sum(job.state() != "done" for job in own) if side_by_side else 0
-                if len(stages) == 1 and unfinished < 2:
+                dask = None if isinstance(own[0], ForecasterJob) else self.pipeline.config.runtime.dask
+                unfinished = sum(job.state() != "done" for job in own) if dask else 0
+                # One job alone is done here, unless only the workers have GPUs.
+                if unfinished == 1 and not (dask and dask.gpus and stage in ON_DEVICE):
+                    unfinished = 0
+                if len(stages) == 1 and not unfinished:
                     self._stage(stage, on_cluster=False)
                 else:
                     self._subflow(stage, unfinished)
@@ -161,13 +164,12 @@ class PipelineRun:
                 _raise(self._tasks([job]))
 
     def _subflow(self, stage: Stage, jobs_for_dask: int) -> None:
-        """A cluster is started only for a stage that has several jobs to do."""
 
         def work() -> None:
             self.publisher.stage_run = _signed_run()
-            self._stage(stage, on_cluster=jobs_for_dask > 1)
+            self._stage(stage, on_cluster=jobs_for_dask > 0)
 
-        if jobs_for_dask > 1:
+        if jobs_for_dask:
             from baguan.flows.launch.cluster import task_runner
 
             with task_runner(self.pipeline.config.runtime, stage, jobs_for_dask) as runner:

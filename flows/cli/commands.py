@@ -107,6 +107,30 @@ def run(
 
 
 @app.command()
+def submit(
+    config: ConfigName,
+    gpus_per_node: Annotated[int, typer.Option(min=0, help="Of the nodes that train; 0 for CPUs.")] = 8,
+    time: Annotated[
+        str, typer.Option(help="The time limit of each job, which then queues itself again.")
+    ] = "24:00:00",
+    sbatch: Annotated[
+        list[str] | None, typer.Option(help="For the jobs that take whole nodes, such as --sbatch=--partition=gpu.")
+    ] = None,
+    changes: Changes = None,
+) -> None:
+    """Take the pipeline through Slurm, each stage on the resources that it needs."""
+    pipeline = _pipeline(config, changes, read_only=True)
+
+    from baguan.flows.launch import slurm
+    from baguan.tasks.core.reporter import Reporter
+
+    pipeline.check(Stage.SYNTHESIS, Reporter())
+    arguments = [config, *(f"--set={change}" for change in changes or ())]
+    for name, job in slurm.submit(arguments, pipeline.config.runtime, gpus_per_node, time, sbatch or ()).items():
+        print(f"{name:<8} job {job}, whose log will be slurm-{job}.out")
+
+
+@app.command()
 def plan(config: ConfigName, as_json: AsJson = False, changes: Changes = None) -> None:
     """Show what is done, what would run and why, and what it will cost. Writes nothing."""
     pipeline = _pipeline(config, changes, read_only=True)

@@ -19,6 +19,7 @@ from prefect.states import Cancelled, Completed, Failed
 from prefect_dask import DaskTaskRunner
 
 from baguan.flows.launch.pipeline import ManagedPipeline
+from baguan.flows.launch.slurm import slurm_workers
 from baguan.flows.server.artifacts import ArtifactPublisher
 from baguan.flows.server.task_reporter import TaskReporter
 from baguan.storage.errors import BaguanError
@@ -30,10 +31,9 @@ from baguan.tasks.core.interruption import Stopped, stopping_on
 from baguan.tasks.core.jobs import Job
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.settings import Runtime
-from baguan.tasks.core.stages import Stage
+from baguan.tasks.core.stages import ON_DEVICE, Stage
 from baguan.tasks.ingest.stage import IngestJob
 
-_ON_DEVICE = (Stage.SUPERRES, Stage.SYNTHESIS, Stage.EVALUATE)
 _SECONDS_TO_CHECKPOINT = 25
 # A job counts on having its process to itself: first weights come from torch's one generator, and the warning
 # filters and the memory budget are the process's too. A user's own worker has several threads by default.
@@ -62,7 +62,7 @@ def _local_gpus(runtime: Runtime) -> list[str]:
 def _wants_gpu(runtime: Runtime, stage: Stage) -> bool:
     assert runtime.dask is not None
     has_gpus = bool(_local_gpus(runtime)) if runtime.dask.cluster == "local" else runtime.dask.gpus
-    return has_gpus and stage in _ON_DEVICE
+    return has_gpus and stage in ON_DEVICE
 
 
 @contextlib.contextmanager
@@ -89,35 +89,14 @@ def task_runner(runtime: Runtime, stage: Stage, jobs: int) -> Iterator[DaskTaskR
             ],
         )
     elif settings.cluster == "slurm":
-        cluster = slurm_cluster(settings.slurm, gpu)
-        cluster.scale(jobs=min(jobs, settings.workers or 1))
+        cluster = slurm_workers(settings.slurm, gpu, min(jobs, settings.workers or 1))
     else:
         _require_workers(settings.cluster, gpu)
         yield DaskTaskRunner(address=settings.cluster)
         return
-    with cluster:
+    with cluster as running:
         # By its address: a flow copies its task runner, and the copy would forget the cluster and start another.
-        yield DaskTaskRunner(address=cluster.scheduler_address, client_kwargs={"security": cluster.security})
-
-
-def slurm_cluster(options: dict[str, Any], gpu: bool) -> Any:
-    """One worker with one thread in each Slurm job, which has one GPU if the stage needs it."""
-    from dask_jobqueue import SLURMCluster
-
-    arguments = ["--nthreads", "1", "--memory-limit", "0", *(["--resources", "GPU=1"] if gpu else [])]
-    ours: dict[str, Any] = {
-        "processes": 1,
-        "security": True,
-        "scheduler_options": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-    }
-    extra: dict[str, Any] = {
-        "worker_extra_args": [*options.get("worker_extra_args", []), *arguments],
-        "job_extra_directives": [*options.get("job_extra_directives", []), *(["--gpus=1"] if gpu else [])],
-    }
-    try:
-        return SLURMCluster(**ours | options | extra)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise BaguanError(f"`runtime.dask.slurm` does not describe a cluster: {error}") from None
+        yield DaskTaskRunner(address=running.scheduler_address, client_kwargs={"security": running.security})
 
 
 def _require_workers(address: str, gpu: bool) -> None:
@@ -174,7 +153,10 @@ def run_on_cluster(
     stop, stage = f"baguan-stop-{secrets.token_hex(8)}", jobs[0].stage
     futures: dict[PrefectFuture[Any], Job] = {}
     last_order: dict[str, list[PrefectFuture[Any]]] = {}
-    with dask.annotate(resources={"GPU": 1}) if _wants_gpu(config.runtime, stage) else contextlib.nullcontext():
+    if gpu := _wants_gpu(config.runtime, stage):
+        # A worker whose card does not work must fail, and not go on at a hundredth of the speed.
+        config = config.model_copy(update={"runtime": config.runtime.model_copy(update={"device": "cuda"})})
+    with dask.annotate(resources={"GPU": 1}) if gpu else contextlib.nullcontext():
         for job in jobs:
             remote: Any = task(name=job.name, task_run_name=job.name, cache_policy=NO_CACHE, persist_result=False)(
                 _on_worker

@@ -1,5 +1,7 @@
 """A pipeline with the services that the flows add: Prefect's secrets, and torchrun."""
 
+from pathlib import Path
+
 from baguan.flows.launch.torchrun import train_on_ranks
 from baguan.flows.server.secrets import load_secret
 from baguan.tasks.core.jobs import OutputJob
@@ -14,6 +16,7 @@ class ManagedPipeline(Pipeline):
 
     def build(self, job: OutputJob, reporter: Reporter) -> None:
         if isinstance(job, ForecasterJob) and job.rank_count() > 1:
-            train_on_ranks(self.config, job, reporter)
+            logs = (Path(self.root.url) if self.root.is_local else self.scratch) / "logs" / job.place
+            train_on_ranks(self.config, job, logs, reporter)
         else:
             job.build(reporter)

@@ -1,17 +1,23 @@
 """One rank of a forecaster's training, as torchrun starts it. It needs no Prefect."""
 
 import datetime as dt
+import faulthandler
 import json
 import os
+import re
 import signal
 import threading
 import time
+import traceback
+from pathlib import Path
 
 from baguan.tasks.core.failures import message_for
 from baguan.tasks.core.reporter import Reporter
 
-# Staging one node's partition can keep the others waiting for hours.
-_STAGING_TIMEOUT = dt.timedelta(hours=12)
+# Of exchanges within a step. The long waits, as for staging, are in `Ranks`.
+_STEP_TIMEOUT = dt.timedelta(minutes=30)
+# What a rank raises because another one has gone.
+_CONSEQUENCE = re.compile(r"Connection (closed|reset) by peer|remote process exited|Broken pipe")
 
 
 class _Relay(Reporter):
@@ -54,7 +60,7 @@ def _train() -> None:
     config, place = Config.deserialised(os.environ["BAGUAN_RANK_CONFIG"]), os.environ["BAGUAN_RANK_PLACE"]
     if gpu := choose_device(config.runtime).type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if gpu else "gloo", timeout=_STAGING_TIMEOUT)
+    dist.init_process_group("nccl" if gpu else "gloo", timeout=_STEP_TIMEOUT)
     trainings, ranks = Pipeline(config, read_only=True).recipe.trainings, current_ranks()
     job = next(job for job in trainings if job.name == os.environ["BAGUAN_RANK_JOB"])
     if job.place != place:
@@ -71,14 +77,20 @@ def main() -> None:
     from baguan.tasks.core.interruption import Stopped
 
     threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    (logs := Path(os.environ["BAGUAN_RANK_LOGS"])).mkdir(parents=True, exist_ok=True)
+    with (logs / f"rank-{os.environ['RANK']}.log").open("ab") as log:
+        os.dup2(log.fileno(), 2)  # So that it also gets what CUDA and NCCL print.
+    faulthandler.enable()
     try:
         _train()
     except Stopped:
         _Relay().send("error", "The ranks were told to stop, and have checkpointed. The same command continues.")
     except Exception as error:
-        if (message := message_for(error)) is None:
-            raise
-        _Relay().send("error", message)
+        traceback.print_exc()
+        if message := message_for(error):
+            _Relay().send("error", message)
+        elif not _CONSEQUENCE.search(str(error)):
+            _Relay().send("crash", int(os.environ["RANK"]), traceback.format_exc(limit=-3)[-2000:].rstrip())
         os._exit(1)
     os._exit(0)  # Prefetching threads and the process group need not be waited for.
 

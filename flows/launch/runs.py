@@ -63,7 +63,7 @@ def run_pipeline(config: Config, stages: list[Stage], redo: Sequence[Stage], ter
 
     from baguan.flows.server.connection import prefect_server
 
-    with prefect_server(meanwhile=checked):
+    with prefect_server(checked, config.runtime):
         from baguan.flows.run import PipelineRun
 
         flow = PipelineRun(checked(), terminal)

@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import queue
+import re
+import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from baguan.storage.errors import BaguanError
@@ -23,22 +26,31 @@ _ATTEMPTS = 3
 _SECONDS_TO_CHECKPOINT = 110
 
 
-def train_on_ranks(config: Config, job: ForecasterJob, reporter: Reporter) -> None:
-    """In place of `job.build`. When a rank is killed, all start again from the last checkpoint."""
+def train_on_ranks(config: Config, job: ForecasterJob, logs: Path, reporter: Reporter) -> None:
+    """In place of `job.build`. When a rank dies, all start again from the last checkpoint. Each adds to a file of
+    its own in `logs`."""
     for attempt in range(1, _ATTEMPTS + 1):
         before = job.checkpoints.step()
-        with _Launch(config, job) as launch:
+        with _Launch(config, job, logs) as launch:
             written = launch.relay(reporter)
         if written is not None:
             job.output.written = written
             return
         if attempt == _ATTEMPTS or (attempt > 1 and job.checkpoints.step() == before):
-            raise BaguanError("\n".join(["A rank died. Its last words:", *launch.last_lines]))
-        reporter.warn("A rank died; all start again from the last checkpoint.")
+            raise BaguanError(f"A rank died. {launch.cause()}\nEach rank's log is in {logs}.")
+        reporter.warn(f"A rank died, and all start again from the last checkpoint. {launch.cause()}")
+
+
+def report_in(line: str) -> Any:
+    """None for any other line, and for one into which another process has written."""
+    try:
+        return json.JSONDecoder().raw_decode(line.partition(REPORT_MARK)[2])[0]
+    except ValueError:
+        return None
 
 
 class _Launch:
-    def __init__(self, config: Config, job: ForecasterJob) -> None:
+    def __init__(self, config: Config, job: ForecasterJob, logs: Path) -> None:
         runtime, ranks = config.runtime, job.rank_count() // config.runtime.nodes
         across_machines = runtime.nodes > 1 and runtime.launcher == "srun"
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -50,34 +62,27 @@ class _Launch:
             "BAGUAN_RANK_CONFIG": config.serialised(),
             "BAGUAN_RANK_JOB": job.name,
             "BAGUAN_RANK_PLACE": job.place,
+            "BAGUAN_RANK_LOGS": str(logs),
         }
         agent = [
             sys.executable,
             "-P",
             "-m",
             "baguan.flows.launch.node",
-            host,
-            str(port),
-            str(runtime.nodes),
-            str(ranks),
+            *map(str, (host, port, runtime.nodes, ranks)),
         ]
         if across_machines:
-            commands = [
-                [
-                    "srun",
-                    f"--nodes={runtime.nodes}",
-                    "--ntasks-per-node=1",
-                    "--kill-on-bad-exit",
-                    "--unbuffered",
-                    *agent,
-                ]
-            ]
+            # Since Slurm 22.05 a step no longer inherits its job's cores, and would get one for all of its ranks.
+            cores = os.getenv("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"]
+            share = [f"--nodes={runtime.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={cores}"]
+            commands = [["srun", *share, "--kill-on-bad-exit", "--unbuffered", *agent]]
         else:
             commands = [[*agent, str(node)] for node in range(runtime.nodes)]
             loopback = socket.if_nameindex()[0][1]
             environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         self._lines: queue.Queue[str | None] = queue.Queue()
-        self.last_lines: deque[str] = deque(maxlen=30)
+        self._last_lines: deque[str] = deque(maxlen=200)
+        self._crashes: list[str] = []
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._agents = [
             subprocess.Popen(command, env=environment, text=True, errors="replace", start_new_session=True, **pipes)
@@ -103,17 +108,30 @@ class _Launch:
                 running -= 1
                 if any(process.poll() for process in self._agents):
                     break
-            elif REPORT_MARK not in line:
-                self.last_lines.append(line.rstrip())
-            else:
-                kind, *values = json.loads(line.partition(REPORT_MARK)[2])
-                if kind == "error":
-                    raise BaguanError(values[0])
-                if kind == "written":
-                    written = values[0]
-                else:
+                continue
+            match report_in(line):
+                case ["error", message]:
+                    raise BaguanError(message)
+                case ["crash", rank, cause]:
+                    self._crashes.append(f"Rank {rank} failed first:\n{cause}")
+                case ["written", files]:
+                    written = files
+                case [("progress" | "curve" | "info" | "warn") as kind, *values]:
                     getattr(reporter, kind)(*values)
+                case _:
+                    self._last_lines.append(line.rstrip())
         return written
+
+    def cause(self) -> str:
+        """The first exception of a rank, or else the signal that torchrun saw, or else the last that was
+        printed."""
+        if self._crashes:
+            return self._crashes[0]
+        printed = "\n".join(self._last_lines)
+        if killed := re.search(r"rank +: (\d+).*\n +exitcode +: -(9|11|6|7)\b", printed):
+            name = signal.Signals(int(killed[2])).name
+            return f"Rank {killed[1]} got {name}{', as when memory runs out' * (name == 'SIGKILL')}."
+        return "\n".join(["The last that was printed:", *printed.splitlines()[-15:]])
 
     def __enter__(self) -> "_Launch":
         return self

@@ -18,6 +18,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 from baguan.flows.server import internals
 from baguan.flows.server.guard import is_loopback
 from baguan.storage.errors import BaguanError
+from baguan.tasks.core.settings import Runtime
 
 _SECONDS_TO_START = 180
 _LOCAL_DISK = Path("/var/tmp")
@@ -25,15 +26,19 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph
 
 
 @contextlib.contextmanager
-def prefect_server(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+def prefect_server(
+    meanwhile: Callable[[], object] = lambda: None, runtime: Runtime | None = None
+) -> Iterator[None]:
     """For one command. A server of its own is behind a password that only this process knows, since others may
-    share the machine. It takes seconds to start, which `meanwhile` can use."""
+    share the machine. It listens on loopback, unless the `runtime` has workers on Slurm, which must reach it. It
+    takes seconds to start, which `meanwhile` can use."""
     if get_current_settings().api.url:
         meanwhile()
         _require_reachable()
         yield
     else:
-        listener, password = socket.create_server(("127.0.0.1", 0)), f"baguan:{secrets.token_urlsafe(24)}"
+        host = socket.gethostname() if runtime and runtime.dask and runtime.dask.cluster == "slurm" else "127.0.0.1"
+        listener, password = socket.create_server((host, 0)), f"baguan:{secrets.token_urlsafe(24)}"
         with _own_server(listener, password, "embedded", meanwhile):
             yield
 

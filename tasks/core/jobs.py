@@ -33,6 +33,8 @@ class Cost:
     scratch: float = 0
     ssd: float = 0
     host_memory: float = 0
+    # Of all ranks of a node together, and only what cannot be done without.
+    node_memory: float = 0
     gpu_memory: float = 0
     flops: float = 0
 

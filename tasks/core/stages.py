@@ -26,6 +26,10 @@ class Stage(StrEnum):
         return _SEEDS.get(self, zlib.crc32(self.encode()))
 
 
+# Those whose independent jobs each want a GPU.
+ON_DEVICE = (Stage.SUPERRES, Stage.SYNTHESIS, Stage.EVALUATE)
+
+
 def stages_until(last: Stage | None) -> list[Stage]:
     stages = list(Stage)
     return stages[: stages.index(last) + 1] if last else stages

@@ -1,10 +1,12 @@
 """What a run would do and need: `baguan plan`, and the checks before a run's first long step."""
 
+import os
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from rich.filesize import decimal
 
@@ -40,6 +42,7 @@ def estimates(jobs: Collection[Job], unfinished: Collection[Job]) -> dict[str, A
         "disk_bytes": {"root": kept, "scratch": scratch, "ssd": most("ssd")},
         "root_bytes_to_write": total("kept") + most("checkpoints"),
         "host_memory_bytes": round(_PROCESS_BYTES + most("host_memory")),
+        "replay_bytes_a_node": most("node_memory"),
         "gpu_memory_bytes": most("gpu_memory"),
         "gpu_hours": round(total("flops") / _FLOPS_A_SECOND / 3600, 4),
     }
@@ -66,7 +69,7 @@ def plan_of(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def preflight(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> None:
-    """Raise now for what would otherwise stop these stages later: data, credentials, devices, disk space."""
+    """Raise now for what would otherwise stop these stages later: data, credentials, devices, disk, memory."""
     if Stage.INGEST not in stages and (
         job := next((j for j in pipeline.jobs(Stage.INGEST) if j.state() != "done"), None)
     ):
@@ -86,8 +89,18 @@ def preflight(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> No
             )
         if needed > free:
             reporter.warn(problem)
+    if (needed := needs["replay_bytes_a_node"]) > (memory := _host_memory()):
+        raise BaguanError(
+            f"Rollout training keeps {decimal(needed)} of states in a node's memory, and this one has "
+            f"{decimal(memory)}. Lower `forecaster.rollout.buffer`, or use more nodes."
+        )
     if needs["gpu_memory_bytes"]:
         _check_device(choose_device(runtime), needs, reporter)
+
+
+def _host_memory() -> int:
+    """Slurm may grant less than the machine has."""
+    return int(os.getenv("SLURM_MEM_PER_NODE") or 0) * 2**20 or psutil.virtual_memory().total
 
 
 def _check_device(device: torch.device, needs: dict[str, Any], reporter: Reporter) -> None:

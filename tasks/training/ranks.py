@@ -1,6 +1,7 @@
 """The processes that train one model together, and how a model and its tensors are spread over them."""
 
 import contextlib
+import datetime as dt
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from baguan.storage.errors import BaguanError
 from baguan.tasks.core.devices import choose_device
 from baguan.tasks.core.settings import Runtime
 
+# Staging one node's partition can keep the others waiting for hours.
+_STAGING_TIMEOUT = dt.timedelta(hours=12)
+
 
 @dataclass
 class Ranks:
@@ -27,6 +31,8 @@ class Ranks:
     node_size: int = 1
     device: torch.device | None = None
     stopping: bool = False
+    # For what hosts tell each other. It waits far longer than the group that a step uses.
+    hosts: Any = None
 
     @property
     def is_leader(self) -> bool:
@@ -45,19 +51,20 @@ class Ranks:
         """Also a barrier."""
         if self.size == 1:
             return list(values)
-        dist.all_reduce(totals := torch.tensor(values, dtype=torch.float64, device=self.device))
+        dist.all_reduce(totals := torch.tensor(values, dtype=torch.float64), group=self.hosts)
         return totals.tolist()
 
     def from_leader(self, value: Any) -> Any:
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box)
+            dist.broadcast_object_list(box, group=self.hosts)
         return box[0]
 
     def spread(self, model: nn.Module, runtime: Runtime) -> nn.Module:
         """What to call in place of the model. Under FSDP its parameters become shards."""
         if self.size == 1:
             return model
+        self.sum(0)  # Some may still be loading their data.
         if runtime.parallel == "ddp":
             return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
         from torch.distributed.fsdp import fully_shard
@@ -84,11 +91,12 @@ def current_ranks() -> Ranks:
     device = (
         torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
     )
-    return Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"]), device)
+    hosts = dist.new_group(backend="gloo", timeout=_STAGING_TIMEOUT)
+    return Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"]), device, hosts=hosts)
 
 
 def joined(tensors: Tensors) -> Tensors:
-    """From the union of all parts that `Team.split` made, on however many ranks."""
+    """From the union of all parts that `Ranks.split` made, on however many ranks."""
     shards: dict[str, dict[int, Tensor]] = {}
     for key, value in tensors.items():
         name, _, rank = key.partition("#")
@@ -136,9 +144,7 @@ def ranks_a_node(runtime: Runtime, batch: int, partitions: int) -> int:
             f"({runtime.nodes}), so that each node reads partitions of its own."
         )
     if runtime.nodes > 1 and runtime.launcher == "srun" and "SLURM_JOB_ID" not in os.environ:
-        raise BaguanError(
-            "`runtime.nodes` needs a Slurm allocation. Submit deployments/train.sbatch, or set it to 1."
-        )
+        raise BaguanError("`runtime.nodes` needs a Slurm allocation. Use `baguan submit`, or set it to 1.")
     gpus = torch.cuda.device_count() if choose_device(runtime).type == "cuda" else 0
     if runtime.ranks == "auto":
         return max(count for count in range(1, max(gpus, 1) + 1) if batch % (count * runtime.nodes) == 0)

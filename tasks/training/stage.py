@@ -216,12 +216,9 @@ class ReplayJob(ForecasterJob):
     def cost(self) -> Cost:
         cost, runtime, settings = super().cost(), self.experiment.runtime, self.settings.rollout
         ranks = runtime.nodes * (max(1, torch.cuda.device_count()) if runtime.ranks == "auto" else runtime.ranks)
-        cost.host_memory += (
-            max(1, settings.batch // ranks)
-            * settings.buffer
-            * self.architecture.history
-            * self.experiment.state_bytes
-        )
+        a_slot = settings.buffer * self.architecture.history * self.experiment.state_bytes
+        cost.host_memory += max(1, settings.batch // ranks) * a_slot
+        cost.node_memory = settings.batch / runtime.nodes * a_slot
         return cost
 
     def objective(self, model: Forecaster, samples: Samples, validation: Series) -> SingleStep:

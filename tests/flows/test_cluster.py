@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import Project, baguan, command, wait_for
 
-from baguan.flows.launch.cluster import slurm_cluster
+from baguan.flows.launch.slurm import slurm_cluster
 
 TWO = "variables=[t2m, sst]"
 
@@ -87,7 +87,7 @@ def test_every_stage_on_an_existing_scheduler_gives_the_same_scores(
 
 def test_a_slurm_job_holds_one_worker_with_one_gpu(tmp_path):
     options = {"cores": 8, "memory": "64GB", "queue": "gpu", "shared_temp_directory": str(tmp_path)}
-    options["scheduler_options"] = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options["scheduler_options"] = {"host": "127.0.0.1"}
     with slurm_cluster(options, gpu=True) as cluster:
         script = cluster.job_script()
     assert all(part in script for part in ("#SBATCH -p gpu", "#SBATCH --gpus=1", "--resources GPU=1", "tls://"))

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from tiny import FINE, Recorder, simulated_dataset, trainings_of
 
+from baguan.flows.launch.torchrun import REPORT_MARK, report_in
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.tasks.core.stages import Stage
@@ -76,7 +77,27 @@ def test_killing_one_rank_loses_nothing_and_all_listen_on_loopback(finished):
     torch.testing.assert_close(
         *retrained(finished, Stage.ROLLOUT, *LONGER, "runtime.ranks=2", reporter=reporter), atol=1e-4, rtol=0
     )
-    assert "A rank died" in reporter.messages[0] and "Resumed at step" in reporter.messages[1]
+    assert "A rank died" in reporter.messages[0] and "got SIGKILL" in reporter.messages[0]
+    assert "Resumed at step" in reporter.messages[1]
+
+
+@pytest.mark.slow
+def test_a_failing_rank_shows_its_own_exception_and_keeps_its_log(finished):
+    (finished.folder / "odd.py").write_text(
+        "import os\n\n\ndef loss(prediction, target, weights):\n"
+        "    return (prediction - target).abs().mean(dim=(1, 2, 3)) * (1 / (1 - int(os.environ['RANK'])))\n"
+    )
+    changes = (f"forecaster.loss={finished.folder}/odd.py:loss", "runtime.ranks=2")
+    with pytest.raises(BaguanError, match=r"(?s)Rank 1 failed first.*ZeroDivisionError.*log is in"):
+        finished.run(*changes, until=Stage.PRETRAIN)
+    (log,) = finished.folder.glob("work/logs/pretrain/*/rank-1.log")
+    assert "ZeroDivisionError" in log.read_text()
+
+
+def test_a_garbled_line_is_no_report():
+    line = f'{REPORT_MARK}["progress", 3, 6, ""]'
+    assert report_in(f"NCCL INFO{line}and more\n") == ["progress", 3, 6, ""]
+    assert report_in(line[:-6] + "NCCL INFO\n") is None and report_in("[1]\n") is None
 
 
 @pytest.mark.slow

@@ -38,9 +38,9 @@ def studied(project, name, *changes):
 def test_transfer_reuses_what_is_shared_and_gives_every_variant_equal_steps(finished):
     worked, table, plan = studied(finished, "transfer", SMALL)
     coarse = ["finetune 6h", "rollout 6h"]
-    assert worked == [*["finetune", "rollout"] * 2, "pretrain", *coarse, *coarse, "downstream interleaved"]
+    assert worked == [*["finetune", "rollout"] * 2, "pretrain", "finetune", "rollout", "pretrain", *coarse, *coarse, "downstream interleaved"]
     rmse = table.query("variable == 't2m' and metric == 'rmse' and lead_hours == 6").set_index("variant")
-    assert len(rmse) == rmse.value.nunique() == 5 and set(table.steps) == {18}
+    assert len(rmse) == rmse.value.nunique() == 6 and set(table.steps) == {18}
     whole_run = pd.read_csv(finished.output("scores")).set_index(["model", "variable", "lead_hours", "metric"])
     assert rmse.value["synthetic+real"] == whole_run.value["forecaster", "t2m", 6, "rmse"]
     np.testing.assert_allclose(rmse.change, 100 * (rmse.value / rmse.value.iloc[0] - 1), atol=1e-3)

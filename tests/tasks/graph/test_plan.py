@@ -48,6 +48,14 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(finished, monkeypatch
     preflight(finished.pipeline(), list(Stage), Recorder())
 
 
+def test_replay_buffers_that_no_node_can_hold_are_refused_before_any_training(finished, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
+    preflight(finished.pipeline("seed=1"), list(Stage), Recorder())
+    # Four slots of 100 pairs of states, each of 4 × 11 × 16 floats.
+    with pytest.raises(BaguanError, match=r"keeps 2\.3 MB of states .* has 1\.0 MB"):
+        preflight(finished.pipeline("seed=1", "forecaster.rollout.buffer=100"), list(Stage), Recorder())
+
+
 def test_a_cluster_ingests_on_one_node_and_trains_on_another(finished_once, finished, tmp_path):
     shutil.rmtree(finished.folder / "work")
     finished.run(until=Stage.INGEST)
