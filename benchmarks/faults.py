@@ -42,14 +42,14 @@ def results(root: Path) -> list[bytes]:
     return [Path(outputs[name]).read_bytes() for name in ("forecaster", "scores")]
 
 
-def run(root: Path, drop_path_draws: random.Random | None) -> str | None:
+def run(root: Path, killer: random.Random | None) -> str | None:
     """Returns the last task that ended before the kill, or None if the pipeline finished."""
-    to_complete, last = drop_path_draws.randint(1, 3) if drop_path_draws else -1, None
+    to_complete, last = killer.randint(1, 3) if killer else -1, None
     with subprocess.Popen([*BAGUAN, "run", *arguments(root)], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             to_complete -= line.startswith("Completed")
-            if drop_path_draws and to_complete == 0:
-                time.sleep(drop_path_draws.uniform(0, _LONGEST_DELAY_SECONDS))
+            if killer and to_complete == 0:
+                time.sleep(killer.uniform(0, _LONGEST_DELAY_SECONDS))
                 process.kill()
                 last = line.split(maxsplit=1)[1].rpartition(" (")[0]
                 break
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    drop_path_draws, kills, pipelines = random.Random(options.seed), 0, 0
+    killer, kills, pipelines = random.Random(options.seed), 0, 0
     with tempfile.TemporaryDirectory() as folder, prefect_server():
         api = get_current_settings().api
         os.environ["PREFECT_API_URL"] = str(api.url)
@@ -73,7 +73,7 @@ def main() -> None:
         expected = results(Path(folder) / "undisturbed")
         while kills < options.kills:
             root = Path(folder) / str(pipelines := pipelines + 1)
-            while last := run(root, drop_path_draws if kills < options.kills else None):
+            while last := run(root, killer if kills < options.kills else None):
                 print(f"Kill {(kills := kills + 1)}: after {last}", flush=True)
             if results(root) != expected:
                 sys.exit(f"Pipeline {pipelines} ended with other weights or scores.")

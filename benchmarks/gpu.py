@@ -34,7 +34,7 @@ from baguan.tasks.config.schema import Config
 from baguan.tasks.core.devices import choose_device, on_device
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.model.files import build_forecaster
-from baguan.tasks.model.rollout import rollout
+from baguan.tasks.model.rollout import read_history, rollout
 from baguan.tasks.model.settings import Architecture
 from baguan.tasks.superres.objective import Tiles
 from baguan.tasks.superres.stage import build_downscaler
@@ -112,13 +112,23 @@ class Trial:
 
     @cached_property
     def fine(self) -> Series:
-        return self._series("fine", self.grids[1], self.config.channels(), 3 if self.grids[1].periodic else 32)
+        return self._series(
+            "fine",
+            self.grids[1],
+            self.config.channels(),
+            2 + self.config.forecaster.history if self.grids[1].periodic else 32,
+        )
+
+    def _samples(self) -> Samples:
+        return Samples([self.fine], 1, range(6 - 6 * self.config.forecaster.history, 7, 6))
 
     def _forecaster(self) -> Forecaster:
         config = self.config
         sizes: Any = (config.channels(), len(config.statics), self.grids[1])
         with choose_device(config.runtime):
-            model = build_forecaster(Architecture(network=config.forecaster.network), *sizes)
+            model = build_forecaster(
+                Architecture(network=config.forecaster.network, history=config.forecaster.history), *sizes
+            )
         return on_device(model, config.runtime)
 
     def _downscaler(self) -> Downscaler:
@@ -139,15 +149,11 @@ class Trial:
         return settings.model_copy(update={"batch": self.batch or settings.batch, "validations": 1})
 
     def finetune(self, watch: _Stopwatch) -> None:
-        self._train(
-            SingleStep(self._forecaster(), Samples([self.fine], 1), self.fine, 1), self._stage("finetune"), watch
-        )
+        self._train(SingleStep(self._forecaster(), self._samples(), self.fine, 1), self._stage("finetune"), watch)
 
     def rollout(self, watch: _Stopwatch) -> None:
         settings = self._stage("rollout")
-        self._train(
-            Replay(self._forecaster(), Samples([self.fine], 1), self.fine, settings, False), settings, watch
-        )
+        self._train(Replay(self._forecaster(), self._samples(), self.fine, settings, False), settings, watch)
 
     def superres(self, watch: _Stopwatch) -> None:
         channel, grid = self.config.channels()[0], self.grids[1]
@@ -164,8 +170,8 @@ class Trial:
             watch.progress()
 
     def forecast(self, watch: _Stopwatch) -> None:
-        times = self.fine.times[:1]
-        for state in rollout(self._forecaster().eval(), self.fine.read(times), times, _WARM_UP + watch.steps):
+        times, model = self.fine.times[-1:], self._forecaster().eval()
+        for state in rollout(model, read_history(self.fine.read, times, model), times, _WARM_UP + watch.steps):
             state[0, 0, 0, 0].item()
             watch.progress()
 

@@ -119,8 +119,7 @@ def _inverse_norm(vectors: Tensor) -> Tensor:
 
 
 class SwinBlock(Block):
-    """Each branch ends in a norm, as in Swin V2, or with `prenorm` starts with one. Its last weights start at
-    zero."""
+    """Each branch ends in a norm, as in Swin V2, or with `prenorm` starts with one. A new one adds nothing."""
 
     def __init__(
         self,

@@ -214,6 +214,24 @@ class Archive:
             lease.check()
             self._save_page(channel, number, page | new)
 
+    def link(self, donor: "Archive", channel: Channel, run: list[int]) -> bool:
+        """Take the shard of these times from an archive of the same layout, without copying its bytes.
+
+        False if this one has such a shard already. So one that was found damaged is never linked again, but copied,
+        which checks the donor's.
+        """
+        number, shard = self._page_number(run[0]), int(self.layout.index(run[0])) // self.layout.times_per_shard
+        entries = donor.stored(channel, self._shard_times(shard))
+        with self._page_lease(channel, number) as lease:
+            page = self._read_page(channel, number)
+            if page.keys() & set(self._shard_times(shard)):
+                return False
+            if not self.data.link(self._shard_key(channel, shard), donor.data, donor._shard_key(channel, shard)):
+                return False
+            lease.check()
+            self._save_page(channel, number, page | entries)
+        return True
+
     def read(self, channel: Channel, times: Times, out: np.ndarray | None = None) -> np.ndarray:
         """(time, rows, cols), each field checked against its digest."""
         times = np.asarray(times, dtype=np.int64)

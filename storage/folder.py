@@ -141,6 +141,18 @@ class Folder:
         with self.replacing(name, durable=True) as target, file.open("rb") as source:
             shutil.copyfileobj(source, target)
 
+    def link(self, name: str, source: "Folder", source_name: str) -> bool:
+        """Share another file's bytes, if the file system can and the name is free. Since files are only ever
+        replaced whole, neither can then change the other."""
+        if not (self.is_local and source.is_local):
+            return False
+        Path(self.locate(name)).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source.locate(source_name), self.locate(name))
+        except OSError:
+            return False
+        return True
+
     def write_json(self, name: str, value: Any, *, durable: bool = True) -> None:
         self.write(name, canonical_json(value).encode(), durable=durable)
 

@@ -123,8 +123,7 @@ class _Launch:
         return written
 
     def cause(self) -> str:
-        """The first exception of a rank, or else the signal that torchrun saw, or else the last that was
-        printed."""
+        """The first exception of a rank, or else the signal that torchrun saw, or else the last lines."""
         if self._crashes:
             return self._crashes[0]
         printed = "\n".join(self._last_lines)

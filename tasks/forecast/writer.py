@@ -80,8 +80,7 @@ def padded(members: np.ndarray, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Forecast:
-    """With an `ensemble`, states have that as their first axis. With `mean_hours`, they are means up to their
-    time."""
+    """With an `ensemble`, that is the states' first axis. With `mean_hours`, they are means up to their time."""
 
     channels: Sequence[Channel]
     grid: Grid

@@ -12,8 +12,7 @@ from baguan.tasks.graph.pipeline import Pipeline
 
 def revised(pipeline: Pipeline, redo: Sequence[Stage], stages: Sequence[Stage]) -> Pipeline:
     """For a run of `stages`. The project records a new revision of each stage to `redo`, which gives it new
-    outputs, so the old ones stay for whatever else uses them. Repeating a command that was interrupted continues
-    it."""
+    outputs, so the old ones stay for whatever else uses them. An interrupted command continues if repeated."""
     revisions, finished = dict(pipeline.project.revisions), pipeline.is_done(stages)
     for stage in redo:
         if stage == Stage.INGEST:

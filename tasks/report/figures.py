@@ -121,8 +121,7 @@ def spectra(table: pd.DataFrame, styles: Styles) -> Figure:
 
 
 def plume(rows: np.ndarray, ranks: pd.DataFrame, title: str, units: str, styles: Styles) -> Figure:
-    """`rows` hold the lead, the analysis and the members at one place, and `ranks` the scores of a rank
-    histogram."""
+    """`rows` hold the lead, the analysis and the members at one place, and `ranks` a rank histogram."""
     figure, (panel, histogram) = _panels(2)
     leads, analysis, members = rows[:, 0], rows[:, 1], rows[:, 2:]
     colour = styles["ensemble"]["color"]

@@ -64,7 +64,7 @@ def rounded_like_grib(field: np.ndarray) -> np.ndarray:
 
 class Synthesis:
     """An archive belongs to one set of models and one coarse archive, so no run overwrites another's.
-    Channels whose model is unchanged are copied from the archives of other sets."""
+    Channels whose model is unchanged are linked, or else copied, from the archives of other sets."""
 
     def __init__(self, experiment: Experiment, models: Sequence[SuperresJob], settings: SynthesisSettings) -> None:
         assert experiment.coarse is not None
@@ -206,6 +206,8 @@ class SynthesisJob(PartitionJob):
             return
         fields: Iterable[np.ndarray]
         if donor := next((one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None):
+            if self.archive.link(donor, channel, list(tokens)):
+                return
             fields = donor.read(channel, list(tokens))
         else:
             learned = self.synthesis.settings.method == "superres"

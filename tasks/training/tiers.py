@@ -23,7 +23,7 @@ def staging_order(series: Sequence[Series]) -> list[tuple[Series, int]]:
 
 
 def stage_on_ssd(series: Sequence[Series], settings: SsdSettings, ranks: Ranks, reporter: Reporter) -> SsdTier:
-    """Every rank of the team must call it, with the times of its whole node."""
+    """Every rank must call it, with the times of its whole node."""
     folder = Path(os.path.expandvars(settings.path)).expanduser()
     if "$" in str(folder) or not folder.is_absolute():
         raise BaguanError(f"`runtime.ssd.path` must be an absolute path on every node, and here is '{folder}'.")

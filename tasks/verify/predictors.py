@@ -101,8 +101,7 @@ class Trained(Predictor):
         self.pruning = pruning if pruning and (len(jobs) > 1 or self.architecture.noise) else Pruning()
 
     def _with_history(self, period: Period) -> Series:
-        """The period's analyses, and those just before it that its first starts need, if an earlier period has
-        them."""
+        """The period's analyses, and those that its first starts need from the period before it."""
         periods, earliest = self.experiment.periods, self.architecture.input_hours[0]
         before = Period(tuple((start + earliest, start) for start, _ in period.spans))
         return self.experiment.real(period | (before & (periods.train | periods.validation)))

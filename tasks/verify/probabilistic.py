@@ -21,8 +21,7 @@ def _quantile(ordered: Tensor, share: float) -> Tensor:
 
 def probabilistic_statistics(members: Tensor, truth: Tensor, regions: Regions) -> Tensor:
     """(members, starts, rows, cols), and a truth that is NaN where points do not count, to (starts, regions,
-    statistics). A truth that equals some members, as no rain does, is shared evenly among the ranks that it
-    spans."""
+    statistics). A truth that equals some members, as no rain does, is shared among the ranks that it spans."""
     count, counted = len(members), ~truth.isnan()
     errors = torch.where(counted, members - truth, 0.0).sort(dim=0).values
     apart = ((2 * torch.arange(count) - count + 1)[:, None, None, None] * errors).sum(dim=0) / (count * (count - 1))

@@ -203,6 +203,7 @@ def test_a_late_cycle_is_waited_for_and_then_missed(operating):
         cycle.run(Recorder())
     folder = operating.folder / "work/operations/tiny"
     assert not (folder / "forecasts").exists() and len(list((folder / "missed").iterdir())) == 1
+    arrive(operating, cycle.due - 12)
     arrive(operating, cycle.due - 6)
     threading.Timer(1, arrive, [operating, cycle.due]).start()
     assert operations_of(operating.pipeline("operations.wait_minutes=2"))[0].run(told := Recorder())
@@ -217,6 +218,10 @@ def test_a_late_cycle_is_waited_for_and_then_missed(operating):
 def test_a_forecast_appears_with_all_its_products_or_not_at_all(operating, monkeypatch):
     cycle, _ = operations_of(operating.pipeline())
     arrive(operating, cycle.due)
+    with pytest.raises(BaguanError, match=f"analysis of {format_time(cycle.due - 6)} has not been published"):
+        cycle.run(Recorder())
+    arrive(operating, cycle.due - 6)
+    cycle, _ = operations_of(operating.pipeline())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("baguan.tasks.forecast.products.write_grib2", lambda *_: 1 / 0)
         cycle.run(Recorder())
@@ -239,6 +244,7 @@ def test_a_promoted_model_outlives_experiments_and_cleaning_and_can_be_rolled_ba
     assert handover.promote(operating.pipeline(other), Recorder()) == in_use() != operating.pinned
     assert operating.pinned in baguan("promote", operating.config, "--rollback").stdout
     cycle, _ = operations_of(operating.pipeline())
+    arrive(operating, cycle.due - 6)
     arrive(operating, cycle.due)
     assert cycle.run(Recorder()) and latest_of(operating)["baguan_model"] == operating.pinned
     with pytest.raises(BaguanError, match="no earlier promoted model"):

@@ -44,6 +44,18 @@ def test_two_ranks_match_one_in_all_three_stages(finished, parallel):
         torch.testing.assert_close(*retrained(finished, stage, *changes), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
+def test_compiled_blocks_with_drop_path_train_on_two_ranks(finished):
+    changes = [
+        "forecaster.network={drop_path: 0.2, depth: 2, window: [4, 6]}",
+        "forecaster.pretrain.validation_samples=8",
+    ]
+    finished.run(*changes, until=Stage.PRETRAIN)
+    for parallel in ("ddp", "fsdp"):
+        runtime = f"runtime={{ranks: 2, compile: true, micro_batch: 2, parallel: {parallel}}}"
+        torch.testing.assert_close(*retrained(finished, Stage.PRETRAIN, *changes, runtime), atol=2e-4, rtol=0)
+
+
 class Meddling(Recorder):
     def __init__(self, step, act):
         super().__init__()

@@ -38,7 +38,16 @@ def studied(project, name, *changes):
 def test_transfer_reuses_what_is_shared_and_gives_every_variant_equal_steps(finished):
     worked, table, plan = studied(finished, "transfer", SMALL)
     coarse = ["finetune 6h", "rollout 6h"]
-    assert worked == [*["finetune", "rollout"] * 2, "pretrain", "finetune", "rollout", "pretrain", *coarse, *coarse, "downstream interleaved"]
+    assert worked == [
+        *["finetune", "rollout"] * 2,
+        "pretrain",
+        "finetune",
+        "rollout",
+        "pretrain",
+        *coarse,
+        *coarse,
+        "downstream interleaved",
+    ]
     rmse = table.query("variable == 't2m' and metric == 'rmse' and lead_hours == 6").set_index("variant")
     assert len(rmse) == rmse.value.nunique() == 6 and set(table.steps) == {18}
     whole_run = pd.read_csv(finished.output("scores")).set_index(["model", "variable", "lead_hours", "metric"])

@@ -144,6 +144,22 @@ def test_no_training_reads_the_test_period(finished):
     assert [name for name in finished.run() if not name.startswith(("evaluate", "report"))] == ["ingest fine 2024"]
 
 
+def test_unchanged_synthetic_fields_share_their_bytes_and_damage_to_them_is_mended(finished):
+    change = "superres.overrides.t2m.steps=7"
+    finished.run(change, until=Stage.SYNTHESIS)
+    old, new = (finished.output("synthetic", *own) for own in ((), (change,)))
+    shards = {name: next(p for p in (new / name / "c").rglob("*") if p.is_file()) for name in ("t2m", "sst")}
+    assert [path.samefile(old / path.relative_to(new)) for path in shards.values()] == [False, True]
+    expected = xr.open_zarr(new).sst.sel(time="2023-01-01").load()
+    with shards["sst"].open("r+b") as file:
+        file.write(bytes(64))
+    for _ in range(2):  # Each archive learns of it by reading.
+        with pytest.raises(DamagedData):
+            finished.run(change, until=Stage.FINETUNE)
+    finished.run(change, until=Stage.FINETUNE)
+    xr.testing.assert_equal(xr.open_zarr(new).sst.sel(time="2023-01-01"), expected)
+
+
 def test_synthesis_reads_each_coarse_field_once(finished, monkeypatch):
     shutil.rmtree(finished.output("synthetic").parent)
     reads, original = [], Archive.read

@@ -7,14 +7,16 @@ import safetensors.torch
 import torch
 import xarray as xr
 from scores.probability import crps_for_ensemble
-from tiny import ENSEMBLE, Recorder, Stop, StopAt, trainings_of
+from tiny import ENSEMBLE, Recorder, Stop, StopAt, simulated_start, trainings_of
 
 import baguan
 from baguan.models.losses import almost_fair_crps, state_mae
 from baguan.storage.errors import BaguanError
+from baguan.storage.periods import format_time
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.forecast import Options, make_forecast
-from baguan.tasks.graph.handover import export
+from baguan.tasks.graph.handover import export, promote
+from baguan.tasks.graph.refresh import operations_of
 from baguan.tasks.model.files import load_forecaster
 
 START = "2024-01-16T00"
@@ -131,6 +133,22 @@ def test_an_export_an_id_and_python_give_the_same_quantiles(once, tmp_path):
     ):
         xr.testing.assert_allclose(found.t2m, expected.t2m, rtol=1e-6)
     assert (expected.t2m.diff("quantile") > 0).all()
+
+
+def test_a_scheduled_forecast_has_the_promoted_ensembles_products(once, tmp_path):
+    (incoming := tmp_path / "incoming").mkdir()
+    changes = [
+        ENSEMBLE,
+        f"initial={{source: files, paths: {incoming}}}",
+        "operations={lead_hours: 12, wait_minutes: 0}",
+    ]
+    changes.append("operations.products.band={format: nc, quantiles: [0.1, 0.9], variables: t2m}")
+    promote((project := once.copy(tmp_path / "p")).pipeline(*changes), Recorder())
+    cycle, _ = operations_of(project.pipeline(*changes[1:]))
+    simulated_start(format_time(cycle.due)).to_netcdf(incoming / "a.nc")
+    assert cycle.run(Recorder())
+    (band,) = project.folder.glob("work/operations/tiny/forecasts/*/band.nc")
+    assert (xr.load_dataset(band).t2m.diff("quantile") > 0).all()
 
 
 @pytest.mark.parametrize("product", [{"members": True}, {"quantiles": "0.5"}, {"probabilities": "t2m<273.15"}])
