@@ -69,7 +69,7 @@ def _ensemble_of(forecaster: Output) -> FinishedModel | None:
     for output, inputs in reversed(finished_outputs(root, Stage.ENSEMBLE)):
         if inputs["starting weights"] == weights:
             scored = (own["model"] for _, own in finished_outputs(root, Stage.EVALUATE, "ensemble-"))
-            counts = [pruning["members"] for parts, pruning in scored if parts[0][0] == output.digest(WEIGHTS)]
+            counts = [pruning["members"] for parts, pruning, *_ in scored if parts[0][0] == output.digest(WEIGHTS)]
             return FinishedModel({6: output}, Pruning([_USUAL_MEMBERS, *counts][-1]))
     return None
 
@@ -94,7 +94,7 @@ def stored_models(root: Folder) -> dict[str, StoredModel]:
         if (architecture := Description.of(output).architecture).recipe == "baguanhr":
             found.append(({architecture.lead_hours: output}, Pruning(), None))
     for scored, inputs in finished_outputs(root, Stage.EVALUATE, "forecaster-"):
-        parts, pruning = inputs["model"]
+        parts, pruning, *_ = inputs["model"]
         if all(weights in rollouts for weights, _ in parts):
             files = {architecture["lead_hours"]: rollouts[weights] for weights, architecture in parts}
             found.append((files, Pruning(**pruning), cards.get(scored.digest())))
