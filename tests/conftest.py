@@ -1,6 +1,8 @@
 import os
+import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 # Before Prefect or a cloud client is imported: nothing may use the developer's settings or call out.
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "CDSAPI_", "ECMWF_"))]:
@@ -21,6 +23,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
+import yaml  # noqa: E402
+
+from baguan.tasks.config.schema import merged  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -38,6 +43,17 @@ def finished_once(tmp_path_factory):
 def finished(finished_once, tmp_path):
     """A copy to change."""
     return finished_once.copy(tmp_path / "project")
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The project that the first release left, with the changelog's step for those who want no retraining."""
+    tests = Path(__file__).parent
+    shutil.unpack_archive(tests / "released/version-1.zip", tmp_path / "project")
+    project = tiny.Project(tmp_path / "project")
+    kept = yaml.safe_load((tests.parent / "CHANGELOG.md").read_text().split("```yaml")[1].split("```")[0])
+    project.config.write_text(yaml.safe_dump(merged(kept, yaml.safe_load(project.config.read_text()))))
+    return project
 
 
 @pytest.fixture(scope="session")

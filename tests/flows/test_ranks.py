@@ -154,7 +154,9 @@ def test_two_nodes_stage_and_read_only_their_own_partitions(finished, tmp_path):
         for time in one.times.tolist()
     }
     first, second = ({moments[copy.name] for copy in tmp_path.glob(f"baguan-states/node-{n}/*")} for n in (0, 1))
-    assert {moment[:7] for moment in second} == {"2024-02", "2023-01"} and first & second == {"2023-01-01T00"}
+    # January's first sample also needs the state before it, and December's last the one after.
+    assert first & second == {"2022-12-31T18", "2023-01-01T00"}
+    assert {moment[:7] for moment in second - first} == {"2024-02", "2023-01"}
     assert first | second == set(moments.values())
 
 

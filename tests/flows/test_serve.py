@@ -107,7 +107,7 @@ def test_serving_again_changes_nothing(served):
 
     before = everything()
     with served.serving("refresh.schedule=null"):
-        assert everything() == before and len(before["deployments"]) == 13 and len(before["automations"]) == 1
+        assert everything() == before and len(before["deployments"]) == 14 and len(before["automations"]) == 1
 
 
 def test_a_schedule_fires_a_refresh_that_appends_exactly_the_new_times(served):
@@ -132,7 +132,7 @@ def test_prefect_deploy_makes_the_same_deployments_on_a_teams_server(served):
     assert result.returncode == 0, result.stdout + result.stderr
     made = served.post("deployments/filter", {"deployments": {"name": {"any_": ["default"]}}})
     queues = {one["entrypoint"].rpartition(".")[2]: one["work_queue_name"] for one in made}
-    assert len(made) == 13 and (queues["ingest"], queues["refresh"], queues["rollout"]) == ("download",) * 2 + (
+    assert len(made) == 14 and (queues["ingest"], queues["refresh"], queues["rollout"]) == ("download",) * 2 + (
         "train",
     )
     for one in made:

@@ -86,7 +86,7 @@ def test_one_model_for_all_variables_has_their_steps_together(finished):
     assert worked[0] == "superres trunk" and set(table.steps) == {24} and set(table.lead_hours) == {0}
     joint = plan.parts[1].pipeline
     bodies = [job.load().learned for job in joint.recipe.superres]
-    assert joint.trunk.optimisation.steps == 24 and all(torch.equal(body, bodies[0]) for body in bodies)
+    assert joint.recipe.trunk.optimisation.steps == 24 and all(torch.equal(body, bodies[0]) for body in bodies)
 
 
 def test_replay_retrains_only_the_rollout(finished):

@@ -9,27 +9,14 @@ import safetensors.torch
 import tiny
 import torch
 import xarray as xr
-import yaml
 
 from baguan.storage.errors import BaguanError
-from baguan.tasks.config.schema import merged
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.forecast import Options, make_forecast
 from baguan.tasks.graph.upkeep import find_damage
 
 START = "2024-01-16T00"
-
-
-@pytest.fixture
-def released(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version-1.zip"), tmp_path / "project")
-    project = tiny.Project(tmp_path / "project")
-    # The changelog's step for those who want no retraining.
-    changelog = Path(__file__).parents[2].joinpath("CHANGELOG.md").read_text()
-    kept = yaml.safe_load(changelog.split("```yaml")[1].split("```")[0])
-    project.config.write_text(yaml.safe_dump(merged(kept, yaml.safe_load(project.config.read_text()))))
-    return project
 
 
 def assert_forecast_as_released(project, name, pipeline, options=None):

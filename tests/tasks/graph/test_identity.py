@@ -299,12 +299,6 @@ def test_scheduled_forecasts_outlive_a_renaming_or_say_how_to_go_on(finished):
     assert forecast_with_promoted(edited, "name=tiny") == promoted
 
 
-@pytest.fixture
-def released(tmp_path):
-    shutil.unpack_archive(Path(__file__).parents[2] / "released/version-1.zip", tmp_path / "project")
-    return tiny.Project(tmp_path / "project")
-
-
 def test_a_released_root_is_adopted_by_a_renamed_config(released):
     renamed = opened(released.config.rename(released.folder / "europe.yaml"))
     assert tiny.run_jobs(renamed, Stage.ROLLOUT) == []
