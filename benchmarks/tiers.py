@@ -6,9 +6,11 @@ The archive's bandwidth is set so that reading a step's samples takes twice as l
 """
 
 import argparse
+import contextlib
 import shutil
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,10 +39,10 @@ class Nas:
 
     def __init__(self) -> None:
         self.bytes_a_second, self.bytes_read = np.inf, 0
-        self._free_at, self._lock, self._read = 0.0, threading.Lock(), Folder.read_range
+        self._free_at, self._lock = 0.0, threading.Lock()
 
     def read_range(self, folder: Folder, name: str, start: int, end: int | None) -> bytes:
-        data = self._read(folder, name, start, end)
+        data = folder.read_range(name, start, end)
         with self._lock:
             self.bytes_read += len(data)
             self._free_at = arrival = max(self._free_at, time.monotonic()) + len(data) / self.bytes_a_second
@@ -65,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder, nas = parser.parse_args().folder.resolve(), Nas()
-    Folder.read_range = lambda *arguments: nas.read_range(*arguments)
+    Folder.ranges_of = lambda *arguments: contextlib.nullcontext(partial(nas.read_range, *arguments))
     train(folder / "nas", "forecaster.pretrain.steps=21")
     nas.bytes_read = 0
     free = train(folder / "nas")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from baguan.models.diffusion import Diffusion
 from baguan.models.forcing import Insolation, boundary_mask
 from baguan.models.network import Network
 from baguan.models.pieces import pieces_of
@@ -36,6 +37,7 @@ class Forecaster(nn.Module):
         insolation: Insolation | None = None,
         history: int = 1,
         synthetic_offset: bool = False,
+        diffusion: Diffusion | None = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -47,7 +49,7 @@ class Forecaster(nn.Module):
             self.register_buffer(name, torch.full((channels, 1, 1), float(start)))
         self.register_buffer("valid", torch.ones(channels, *grid, dtype=torch.bool))
         self.register_buffer("statics", torch.zeros(statics, *grid))
-        self.history = history
+        self.history, self.diffusion = history, diffusion
         if history > 1:
             self.register_buffer("change_std", torch.ones(channels, 1, 1))
         # Synthetic years are older than the real ones, and so of another climate. Without an offset that only
@@ -129,11 +131,17 @@ class Forecaster(nn.Module):
                 yield change / self.change_std[piece]
 
     def next_state(self, state: Tensor, tokens: Tensor) -> Tensor:
-        bases = (self._known(state, piece) if self.residual else self.mean[piece] for piece in self._pieces(state))
+        bases = (self._base(state, piece) for piece in self._pieces(state))
         parts = [self._changed(base, tokens, piece) for base, piece in zip(bases, self._pieces(state), strict=True)]
         if (direct := slice(self.inputs, len(self.mean))).start < direct.stop:
             parts.append(self._changed(self.mean[direct], tokens, direct))
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def _base(self, state: Tensor, piece: slice) -> Tensor:
+        if not self.residual:
+            return self.mean[piece]
+        known = self._known(state, piece)
+        return self.diffusion(known, self.valid[piece], piece) if self.diffusion else known
 
     def _known(self, state: Tensor, piece: slice) -> Tensor:
         return torch.where(self.valid[piece] & ~state[:, piece].isnan(), state[:, piece], self.mean[piece])

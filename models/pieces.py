@@ -3,7 +3,7 @@
 _PIECE_ELEMENTS = 2**25
 
 
-def pieces_of(count: int, elements_each: int) -> list[slice]:
-    """Slices that cover `count` channels or tokens."""
-    size = max(1, _PIECE_ELEMENTS // elements_each)
+def pieces_of(count: int, elements_each: int, most: int | None = None) -> list[slice]:
+    """Slices that cover `count` channels or tokens, each of at `most` so many elements if it can be."""
+    size = max(1, (most or _PIECE_ELEMENTS) // elements_each)
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]

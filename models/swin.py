@@ -1,7 +1,7 @@
 """Swin Transformer V2 blocks on a grid of tokens of any size, optionally periodic in longitude."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -51,14 +51,25 @@ class Windows:
         tokens = tokens[:, : self.grid[0], : self.grid[1]]
         return tokens.roll((-self.shift[0], -self.shift[1]), dims=(1, 2)) if any(self.shift) else tokens
 
+    def masked(self) -> list[int]:
+        """The windows that hold a seam or padding, so that some of their tokens may not see each other."""
+        seams = self.shift[0], 0 if self.periodic else self.shift[1]
+        rows, cols = (
+            [(index == 0 and seam > 0) or (index == count - 1 and n % size > 0) for index in range(count)]
+            for n, size, count, seam in zip(self.grid, self.size, self.counts, seams, strict=True)
+        )
+        return [
+            index for index in range(len(rows) * len(cols)) if rows[index // len(cols)] or cols[index % len(cols)]
+        ]
+
     def neighbours(self, device: torch.device) -> Tensor | None:
         """Which tokens of a window may see each other: (windows, 1, tokens, tokens), or None if all may.
 
         The shift brings opposite edges into one window. They are neighbours only across a periodic longitude.
         """
-        seams = self.shift[0], 0 if self.periodic else self.shift[1]
-        if not any(seams) and all(n % size == 0 for n, size in zip(self.grid, self.size, strict=True)):
+        if not self.masked():
             return None
+        seams = self.shift[0], 0 if self.periodic else self.shift[1]
         south, east = (torch.arange(n, device=device) >= n - seam for n, seam in zip(self.grid, seams, strict=True))
         labels = self.split((1 + south[:, None] + 2 * east)[None, :, :, None])[0]  # Padding gets the label zero.
         return (labels == labels.transpose(1, 2))[:, None]
@@ -87,23 +98,37 @@ class WindowAttention(nn.Module):
             self.position_bias = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, heads, bias=False))
 
     def forward(self, tokens: Tensor, windows: Windows) -> Tensor:
-        batch, by_head = len(tokens), (self.heads, -1)
         # Three products, not one: slicing a joint result would cost a copy in each direction.
         query, key, value = (
-            F.linear(tokens, weight, bias).unflatten(-1, by_head)
+            F.linear(tokens, weight, bias).unflatten(-1, (self.heads, -1))
             for weight, bias in zip(self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True)
         )
         query = query * (_inverse_norm(query) * self.log_scale.clamp(max=math.log(100)).exp())
         key = key * _inverse_norm(key)
-        query, key, value = (
-            windows.split(part.to(value.dtype).flatten(-2)).flatten(0, 1).unflatten(-1, by_head).transpose(1, 2)
-            for part in (query, key, value)
-        )
-        mask = windows.neighbours(tokens.device)
+        parts = [windows.split(part.to(value.dtype).flatten(-2)) for part in (query, key, value)]
+        mask, masked, count = windows.neighbours(tokens.device), windows.masked(), math.prod(windows.counts)
         if self.position_bias is not None:
             offsets, index = _relative_offsets(windows.size, tokens.device)
             bias = F.embedding(index, 16 * self.position_bias(offsets).sigmoid()).permute(2, 0, 1)[None]
-            mask = bias if mask is None else torch.where(mask, bias, -math.inf)
+            mixed = self._attend(parts, bias if mask is None else torch.where(mask, bias, -math.inf))
+        elif mask is None or len(masked) == count:
+            mixed = self._attend(parts, mask)
+        else:
+            # A mask rules out flash attention, and only windows at the grid's edges need one.
+            order = torch.tensor([*masked, *(i for i in range(count) if i not in masked)], device=tokens.device)
+            in_order, sizes = masked[-1] < len(masked), [len(masked), count - len(masked)]
+            edge, inner = zip(
+                *((one if in_order else one[:, order]).split(sizes, dim=1) for one in parts), strict=True
+            )
+            mixed = torch.cat([self._attend(edge, mask[order[: len(masked)]]), self._attend(inner, None)], dim=1)
+            mixed = mixed if in_order else mixed[:, order.argsort()]
+        return self.out(windows.merge(mixed))
+
+    def _attend(self, parts: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+        """Queries, keys and values (batch, windows, tokens, width) to the same shape. `mask`: (windows or 1, heads
+        or 1, tokens, tokens)."""
+        batch = len(parts[0])
+        query, key, value = (part.flatten(0, 1).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         if mask is not None and len(mask) > 1:
             mask = mask.repeat(batch, 1, 1, 1)
         if mask is not None and mask.requires_grad and mask.is_cpu:
@@ -111,7 +136,7 @@ class WindowAttention(nn.Module):
             mixed = (query @ key.mT).add_(mask).softmax(dim=-1) @ value
         else:
             mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=1.0)
-        return self.out(windows.merge(mixed.transpose(1, 2).flatten(-2).unflatten(0, (batch, -1))))
+        return mixed.transpose(1, 2).flatten(-2).unflatten(0, (batch, -1))
 
 
 def _inverse_norm(vectors: Tensor) -> Tensor:

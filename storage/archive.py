@@ -15,12 +15,13 @@ import numpy as np
 import zarr
 
 from baguan.storage.errors import BaguanError, DamagedData, NotReady, require_format
-from baguan.storage.fingerprint import canonical_json, digest_field, fingerprint
+from baguan.storage.fingerprint import canonical_json, digest_bytes, digest_field, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.lease import Lease
 from baguan.storage.periods import ORIGIN, Times, describe_times
 from baguan.storage.shards import BrokenShard, ReadRange
+from baguan.storage.threads import overlapped
 from baguan.storage.variables import Channel, Variable
 from baguan.storage.zarr_layout import MAX_TIMES_PER_SHARD, ZarrLayout
 
@@ -40,7 +41,7 @@ class Origin(NamedTuple):
     @property
     def lead(self) -> int:
         """In hours, if the field is a forecast, as the label then says."""
-        match = re.search(r" \+(\d+)h$", self.label)
+        match = self.label.endswith("h") and re.search(r" \+(\d+)h$", self.label)
         return int(match[1]) if match else 0
 
 
@@ -70,6 +71,8 @@ class Archive:
         self.layout = ZarrLayout(grid, step_hours, str(attributes.get("data")).startswith("synthetic"))
         self.data = folder / "data.zarr"
         self._pages: dict[tuple[str, int], dict[int, Entry]] = {}
+        # Each of 82 super-resolution models asks for the same digests of all 82 channels.
+        self._digests: dict[tuple[str, str], str] = {}
         self._struck: dict[tuple[Channel, int], str] = {}
 
     @classmethod
@@ -82,6 +85,7 @@ class Archive:
 
     def reload(self) -> None:
         self._pages.clear()
+        self._digests = {}
         with contextlib.suppress(AttributeError):
             del self._description
 
@@ -157,6 +161,15 @@ class Archive:
     def entry(self, channel: Channel, time: int) -> Entry | None:
         return self._page(channel, self._page_number(time)).get(time)
 
+    def listed(self, channel: Channel, times: Times) -> dict[int, Entry]:
+        """The entries among `times`, by the ledger alone."""
+        times = np.asarray(times, np.int64)
+        numbers = (self.layout.index(times) // MAX_TIMES_PER_SHARD).tolist()
+        pages = {number: self._page(channel, number) for number in set(numbers)}
+        return {
+            t: entry for t, number in zip(times.tolist(), numbers, strict=True) if (entry := pages[number].get(t))
+        }
+
     def ledger(self, channel: Channel) -> dict[int, Entry]:
         """Every entry of a channel, in the order of time."""
         numbers = sorted(
@@ -169,17 +182,19 @@ class Archive:
         name = channel.variable.name
         if name not in self._description["variables"] or not self.data.exists(f"{name}/zarr.json"):
             return {}
-        found: dict[int, Entry] = {}
-        for shard, run in self.by_shard(times):
-            entries = {time: entry for time in run if (entry := self.entry(channel, time))}
-            if entries and self._shard_exists(channel, shard):
-                found |= entries
-        return found
+        listed = self.listed(channel, np.sort(np.asarray(times, np.int64)))
+        shards = (self.layout.index(np.array(list(listed), np.int64)) // self.layout.times_per_shard).tolist()
+        distinct = list(dict.fromkeys(shards))
+        there = dict(zip(distinct, overlapped(partial(self._shard_exists, channel), distinct), strict=True))
+        return {time: entry for (time, entry), shard in zip(listed.items(), shards, strict=True) if there[shard]}
 
     def digest(self, channel: Channel, times: Times) -> str:
         """Identifies the content of these fields, wherever it came from."""
-        times = np.asarray(times).tolist()
-        return fingerprint([times, [entry.digest for entry in self._entries(channel, times)]])
+        times, known = np.asarray(times, np.int64), self._digests
+        if (key := (channel.name, digest_bytes(times.tobytes()))) not in known:
+            hours = times.tolist()
+            known[key] = fingerprint([hours, [entry.digest for entry in self._entries(channel, hours)]])
+        return known[key]
 
     def write(
         self, channel: Channel, times: Times, fields: Iterable[np.ndarray], origins: Sequence[Origin]
@@ -198,7 +213,7 @@ class Archive:
         number, shard_times = self._page_number(next(iter(new))), self._shard_times(shard)
         with self._page_lease(channel, number) as lease:
             page = self._read_page(channel, number)
-            self._pages[channel.name, number] = page
+            self._pages[channel.name, number], self._digests = page, {}
             kept = [time for time in self.stored(channel, shard_times) if time not in new]
             # Whatever is about to change leaves the ledger first, so a kill cannot leave a false entry.
             if outdated := page.keys() & set(shard_times) - set(kept):
@@ -249,22 +264,19 @@ class Archive:
         """Some rows and columns of one field, decoding only the tiles that hold them."""
         self._entries(channel, [time])
         try:
-            return self.layout.codec(False).decode_window(
-                self._ranges(channel, time), self._offsets([time])[0], rows, cols
-            )
+            with self._ranges(channel, time) as read:
+                return self.layout.codec(False).decode_window(read, self._offsets([time])[0], rows, cols)
         except (BrokenShard, FileNotFoundError):
             return self.read(channel, [time])[0][np.ix_(rows, cols)]
 
-    def _ranges(self, channel: Channel, time: int) -> ReadRange:
+    def _ranges(self, channel: Channel, time: int) -> contextlib.AbstractContextManager[ReadRange]:
         shard = self.layout.index(time) // self.layout.times_per_shard
-        return partial(self.data.read_range, self._shard_key(channel, shard))
+        return self.data.ranges_of(self._shard_key(channel, shard))
 
     def _read_verified(self, channel: Channel, run: list[int], out: np.ndarray, leased: bool = False) -> None:
         expected = [entry.digest for entry in self._entries(channel, run)]
-        with contextlib.suppress(BrokenShard, FileNotFoundError):
-            self.layout.codec(channel.variable.static).decode(
-                self._ranges(channel, run[0]), self._offsets(run), out
-            )
+        with contextlib.suppress(BrokenShard, FileNotFoundError), self._ranges(channel, run[0]) as read:
+            self.layout.codec(channel.variable.static).decode(read, self._offsets(run), out)
             if [digest_field(field) for field in out] == expected:
                 return
         if leased:
@@ -289,13 +301,13 @@ class Archive:
         raise DamagedData(message)
 
     def _entries(self, channel: Channel, times: list[int]) -> list[Entry]:
-        entries = [self.entry(channel, time) for time in times]
-        if absent := [time for time, entry in zip(times, entries, strict=True) if entry is None]:
+        entries = self.listed(channel, times)
+        if absent := [time for time in times if time not in entries]:
             if message := self._struck.get((channel, absent[0])):  # By another thread, a moment ago.
                 raise DamagedData(message)
             when = "" if channel.variable.static else f" at {describe_times(absent, self.step_hours)}"
             raise NotReady(f"{self.data.url} has no {channel.name}{when}.")
-        return [entry for entry in entries if entry]
+        return [entries[time] for time in times]
 
     def by_shard(self, times: Times) -> Iterator[tuple[int, list[int]]]:
         ordered = np.sort(np.asarray(times, dtype=np.int64))
@@ -349,4 +361,4 @@ class Archive:
     def _save_page(self, channel: Channel, number: int, page: dict[int, Entry]) -> None:
         rows = [[time, entry.digest, *entry.origin] for time, entry in sorted(page.items())]
         self.folder.write(f"ledger/{channel.name}/{number}.json", canonical_json(rows).encode())
-        self._pages[channel.name, number] = page
+        self._pages[channel.name, number], self._digests = page, {}

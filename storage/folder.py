@@ -6,8 +6,9 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -67,7 +68,8 @@ class Folder:
 
     def size(self, name: str) -> int | None:
         try:
-            return int(self.fs.size(self.locate(name)))
+            # fsspec takes several times as long as the call, and an archive has millions of files.
+            return Path(self.locate(name)).stat().st_size if self.is_local else int(self.fs.size(self.locate(name)))
         except FileNotFoundError:
             return None
 
@@ -97,6 +99,22 @@ class Folder:
                 return b""
             raise
 
+    @contextlib.contextmanager
+    def ranges_of(self, name: str) -> Iterator[Callable[[int, int | None], bytes]]:
+        """As `read_range`, for several ranges. A local file is opened only once."""
+        if not self.is_local:
+            yield partial(self.read_range, name)
+            return
+        with Path(self.locate(name)).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+
+            def read(start: int, end: int | None) -> bytes:
+                first, stop, _ = slice(start, end).indices(size)
+                file.seek(first)
+                return file.read(max(0, stop - first))
+
+            yield read
+
     def read_json(self, name: str) -> Any:
         """None if the file is absent."""
         try:
@@ -119,9 +137,9 @@ class Folder:
         """A local file that takes the name only once it is whole."""
         target = Path(self.locate(name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+        unfinished = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
         try:
-            with partial.open("wb") as file:
+            with unfinished.open("wb") as file:
                 yield file
                 if durable:
                     file.flush()
@@ -129,9 +147,9 @@ class Folder:
                     # Terabytes that pass through the page cache crowd out the inputs, and slow every write.
                     if file.tell() > _BULK_BYTES and hasattr(os, "posix_fadvise"):
                         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            partial.replace(target)
+            unfinished.replace(target)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
 
     def put(self, name: str, file: Path) -> None:
         """As `write`, from a file that may be too large for memory."""

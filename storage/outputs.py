@@ -36,6 +36,9 @@ class Output:
             raise Unfinished(self.task)
         return manifest
 
+    def names(self) -> list[str]:
+        return list(self._finished()["files"])
+
     def finished_at(self) -> dt.datetime:
         return self.folder.fs.modified(self.folder.locate(MANIFEST))
 

@@ -1,8 +1,11 @@
 """The threads on which fields are decoded, encoded and checked. Those libraries release the interpreter's lock."""
 
+import contextlib
 import os
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
 
@@ -10,7 +13,8 @@ import psutil
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_MOST_THREADS = 16
+_MOST_THREADS, _MOST_WAITING = 16, 32
+_NOTABLE_WAIT_SECONDS = 1e-3
 
 
 def usable_cores() -> int:
@@ -41,3 +45,30 @@ def in_parallel(
             yield future.result()
     finally:
         wait([future for future in futures if not future.cancel()])
+
+
+@contextlib.contextmanager
+def in_background(most_waiting: int) -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Gives a function that has its argument called later, in order. All is done when the block ends, however it
+    does, and a failure is raised there at the latest."""
+    waiting: deque[Future[None]] = deque()
+
+    def later(work: Callable[[], None]) -> None:
+        while waiting and (waiting[0].done() or len(waiting) >= most_waiting):
+            waiting.popleft().result()
+        waiting.append(thread.submit(work))
+
+    with ThreadPoolExecutor(1, "background") as thread:
+        yield later
+    for future in waiting:
+        future.result()
+
+
+def overlapped(call: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """For calls that only wait for storage, as on a network. Where it answers at once, threads would slow them."""
+    started, used = time.monotonic(), time.thread_time()
+    first, rest = [call(item) for item in items[:2]], items[2:]
+    if len(rest) < 2 or time.monotonic() - started - (time.thread_time() - used) < _NOTABLE_WAIT_SECONDS:
+        return first + [call(item) for item in rest]
+    with ThreadPoolExecutor(min(len(rest), _MOST_WAITING), "calls") as pool:
+        return first + list(pool.map(call, rest))

@@ -5,6 +5,7 @@ extends: small
 superres:
   network: {width: 128, depths: [4, 4], heads: 4, window: 8, detail_channels: 16}
   tile: 24
+  tiles_per_state: 8
   trunk_steps: 20000
   steps: 3000
   learning_rate: 2.0e-3
@@ -38,4 +39,5 @@ evaluate:
 runtime:
   micro_batch: 8
   memory_gb: 16
+  ssd: {}
   checkpoint_seconds: 300

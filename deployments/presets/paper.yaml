@@ -18,6 +18,7 @@ superres:
     detail_channels: 32
     hour_of_day: false
   tile: 48
+  tiles_per_state: 64
   overlap: 0.25
   trunk_steps: 0
   steps: 50000
@@ -116,6 +117,7 @@ runtime:
   checkpoint_seconds: 1800
   replay_checkpoint_gb: 8
   prefetch_gb: 18
+  ssd: {}
   ranks: auto
   parallel: fsdp
   recompute: true

@@ -144,6 +144,34 @@ def plan(config: ConfigName, as_json: AsJson = False, changes: Changes = None) -
 
 
 @app.command()
+def doctor(
+    config: ConfigName,
+    steps: Annotated[int, typer.Option(min=2, max=200, help="Of each training; the later half is timed.")] = 12,
+    changes: Changes = None,
+) -> None:
+    """Try a few steps of each stage at full size on simulated fields, and show their time and memory."""
+    pipeline, terminal = _pipeline(config, changes, read_only=True), _terminal()
+
+    from baguan.tasks.graph.doctor import Doctor
+    from baguan.tasks.graph.plan import preflight
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the trial's files go.
+    trials = []
+    try:
+        for trial in Doctor(pipeline, type(pipeline), steps).examine(terminal):
+            trials.append(trial)
+    finally:
+        if trials:
+            terminal.show_trials(trials)
+    if pipeline.config.runtime.nodes > 1 and "SLURM_JOB_ID" not in os.environ:
+        pipeline.check(Stage.SYNTHESIS, terminal)
+        print("Every stage ran on this node. Run this in a Slurm job to have the nodes' memory checked too.")
+    else:
+        preflight(pipeline, list(Stage), terminal)
+        print("Every stage ran, and the config's sources, disk and memory pass their checks.")
+
+
+@app.command()
 def models(config: ConfigName, as_json: AsJson = False, changes: Changes = None) -> None:
     """List the forecasters under the config's root, with their ids, their scores and what sets each apart."""
     pipeline = _pipeline(config, changes, read_only=True)

@@ -4,7 +4,7 @@ import contextlib
 import datetime as dt
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -18,6 +18,8 @@ from baguan.tasks.report.numbers import BEST_CASE_NOTE, rounded
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from baguan.tasks.graph.doctor import Measurement
 
 _STYLES = {"Completed": "green", "Cached": "cyan", "Failed": "red", "done": "green", "partial": "yellow"}
 _LOG_EVERY_SECONDS = 60
@@ -37,6 +39,10 @@ def score_lines(scores: dict[str, Any]) -> list[str]:
         + ", ".join(f"{rounded(value)} at {lead} h" for lead, value in own.items())
         for name, own in scores["rmse"].items()
     ]
+
+
+def _places(hours: float) -> int:
+    return 0 if hours >= 10 else 1 if hours >= 1 else 2
 
 
 class Terminal(Reporter):
@@ -143,6 +149,25 @@ class Terminal(Reporter):
             if path:
                 self.console.print(f"{name:<10} {path}")
 
+    def show_trials(self, trials: Sequence["Measurement"]) -> None:
+        rows = [("Task", "Timed", "Seconds", "Waiting", "Host", "GPU", "Stage's hours")]
+        rows += [
+            (
+                one.task,
+                one.work,
+                f"{one.seconds:.3g}",
+                "" if one.waiting is None else f"{one.waiting:.0%}",
+                decimal(one.host_bytes),
+                decimal(one.gpu_bytes) if one.gpu_bytes else "",
+                "" if one.hours is None else f"{one.hours:,.{_places(one.hours)}f}",
+            )
+            for one in trials
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        self.console.print("\nOn SIMULATED fields of the config's size:")
+        for row in rows:
+            self.console.print("  ".join(map(str.ljust, row, widths)).rstrip())
+
     def show_plan(self, plan: dict[str, Any]) -> None:
         for task in plan["tasks"]:
             self.console.print(f"{task['state']:<10}", style=_STYLES.get(task["state"]), end=" ")
@@ -164,4 +189,11 @@ class Terminal(Reporter):
             f"  GPU memory   {decimal(costs['gpu_memory_bytes'])}\n"
             f"  GPU-hours    {rounded(costs['gpu_hours'])}"
         )
+        if costs["hours"]:
+            self.console.print(f"\n{'Hours':<15}{'this GPU' if costs['gpu_timed'] else 'an A800':<12}this CPU")
+        for stage, hours in costs["hours"].items():
+            self.console.print(
+                "  "
+                f"{stage:<13}{hours['gpu']:<12,.{_places(hours['gpu'])}f}{hours['cpu']:,.{_places(hours['cpu'])}f}"
+            )
         self.show_outputs(plan["outputs"])

@@ -54,6 +54,7 @@ def _train() -> None:
     from baguan.storage.errors import BaguanError
     from baguan.tasks.config.schema import Config
     from baguan.tasks.core.devices import choose_device
+    from baguan.tasks.graph.findings import FINDINGS, adopt
     from baguan.tasks.graph.pipeline import Pipeline
     from baguan.tasks.training.ranks import current_ranks
 
@@ -61,10 +62,11 @@ def _train() -> None:
     if gpu := choose_device(config.runtime).type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if gpu else "gloo", timeout=_STEP_TIMEOUT)
-    trainings, ranks = Pipeline(config, read_only=True).recipe.trainings, current_ranks()
-    job = next(job for job in trainings if job.name == os.environ["BAGUAN_RANK_JOB"])
-    if job.place != place:
-        raise BaguanError(f"The inputs of {job.name} changed as it started, or differ between the nodes.")
+    pipeline, ranks = Pipeline(config, read_only=True), current_ranks()
+    if (findings := (pipeline.root / place).read_json(FINDINGS)) is None:
+        raise BaguanError(f"The node of rank {ranks.rank} does not see {config.root}. All nodes must share it.")
+    adopt(findings, pipeline.recipe)
+    job = next(job for job in pipeline.recipe.trainings if job.name == os.environ["BAGUAN_RANK_JOB"])
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: setattr(ranks, "stopping", True))
     job.build(_Relay() if ranks.is_leader else Reporter())

@@ -17,6 +17,17 @@ def choose_device(runtime: Runtime) -> torch.device:
     return torch.device("cuda" if runtime.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def spare_bytes(runtime: Runtime) -> float:
+    """What a task may keep on its device beside its work: half of a GPU's free memory, or of `memory_gb`."""
+    device = choose_device(runtime)
+    return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else runtime.memory_gb * 1e9) / 2
+
+
+def peak_gpu_bytes(runtime: Runtime) -> int:
+    """Of this process; 0 on a CPU."""
+    return torch.cuda.max_memory_allocated() if choose_device(runtime).type == "cuda" else 0
+
+
 def on_device(model: Model, runtime: Runtime, device: torch.device | None = None) -> Model:
     """Moved to the device, and made as fast and lean as the runtime settings ask."""
     device = device or choose_device(runtime)

@@ -15,8 +15,12 @@ def added(default: Any, description: str = "", **more: Any) -> Any:
 
 
 class SsdSettings(Settings):
-    path: str = Field(description="A folder on each node's own disk; it may hold a variable such as $TMPDIR.")
-    gb: PositiveFloat = Field(description="The most that a node keeps there.")
+    path: str | None = Field(
+        None, description="A folder on each node's own disk, such as $TMPDIR. By default the root, or else that."
+    )
+    gb: PositiveFloat | None = Field(
+        None, description="The most that a node keeps there; by default half the room."
+    )
 
 
 class DaskSettings(Settings):

@@ -24,7 +24,7 @@ from baguan.tasks.model.holes import require_coast_alone
 from baguan.tasks.model.interpolation import fill_missing
 from baguan.tasks.superres.finished import StoredDownscaler
 from baguan.tasks.superres.stage import LoadedModels
-from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.superres.synthesis import CoarseStates, super_resolve
 
 _WHAT = "The coarse data"
 _BATCH_BYTES = 8e6
@@ -71,10 +71,8 @@ class Downscaling:
                     if np.isnan(field).any():
                         valid, what = self._loaded[model].valid.cpu().numpy(), f"{_WHAT} of {format_time(time)}"
                         require_coast_alone(field, model.channel, self.coarse_grid, valid, self.grid, what)
-            fill_missing(coarse, self.coarse_grid.periodic)
-            yield from np.stack(
-                [super_resolve(one, self._loaded[one], coarse, batch) for one in self._models], axis=1
-            )
+            states = CoarseStates(fill_missing(coarse, self.coarse_grid.periodic), batch)
+            yield from np.stack([super_resolve(one, self._loaded[one], states) for one in self._models], axis=1)
 
     def _series(self, data: Unarchived, reporter: Reporter) -> tuple[Forecast, States]:
         ((start, files),) = data.runs()

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,23 @@ import torch
 from rich.filesize import decimal
 
 from baguan.storage.errors import BaguanError, Unfinished
+from baguan.tasks.config.schema import Config
 from baguan.tasks.core.devices import choose_device
-from baguan.tasks.core.jobs import Job
+from baguan.tasks.core.jobs import Cost, Job
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.pipeline import Pipeline
+from baguan.tasks.graph.rates import NOMINAL_GPU_RATE, timed_rate
 from baguan.tasks.graph.reasons import other_code, reason_for
 from baguan.tasks.graph.stages.ingest import check_operability
 
 # Estimates of disk space are good to about 30%, so only a need that is beyond doubt stops a run.
 _CERTAIN_SHARE = 0.7
-# What BaguanHR's authors sustained on an A800: 364.7 TFLOPs in 4.8 s.
-_FLOPS_A_SECOND = 76e12
 _PROCESS_BYTES = 1e9
 
 
-def estimates(jobs: Collection[Job], unfinished: Collection[Job]) -> dict[str, Any]:
-    """What is kept counts all `jobs`; the rest, only the `unfinished` among them."""
-    costs = {job: job.cost() for job in jobs}
+def estimates(costs: Mapping[Job, Cost], unfinished: Collection[Job]) -> dict[str, Any]:
+    """What is kept counts all jobs; the rest, only the `unfinished` among them."""
 
     def most(name: str) -> int:
         return round(max((getattr(costs[job], name) for job in unfinished), default=0))
@@ -44,14 +44,32 @@ def estimates(jobs: Collection[Job], unfinished: Collection[Job]) -> dict[str, A
         "host_memory_bytes": round(_PROCESS_BYTES + most("host_memory")),
         "replay_bytes_a_node": most("node_memory"),
         "gpu_memory_bytes": most("gpu_memory"),
-        "gpu_hours": round(total("flops") / _FLOPS_A_SECOND / 3600, 4),
+        "gpu_hours": round(total("flops") / NOMINAL_GPU_RATE / 3600, 4),
     }
+
+
+def _hours(config: Config, costs: Mapping[Job, Cost]) -> dict[str, Any]:
+    """Of one GPU, and of all this machine's cores, for each stage that runs a network."""
+    flops: dict[Stage, float] = defaultdict(float)
+    for job, cost in costs.items():
+        flops[job.stage] += cost.flops
+    has_gpu = config.runtime.device != "cpu" and torch.cuda.is_available()
+    hours = {
+        stage.value: {
+            "gpu": total / (timed_rate(config, stage, "cuda") if has_gpu else NOMINAL_GPU_RATE) / 3600,
+            "cpu": total / timed_rate(config, stage, "cpu") / 3600,
+        }
+        for stage, total in flops.items()
+        if total
+    }
+    return {"hours": hours, "gpu_timed": has_gpu, "gpu_hours": round(sum(own["gpu"] for own in hours.values()), 4)}
 
 
 def plan_of(pipeline: Pipeline) -> dict[str, Any]:
     check_operability(pipeline, Reporter())
     states = {job: job.state() for stage in Stage if not pipeline.obstacle(stage) for job in pipeline.jobs(stage)}
     unfinished = [job for job, state in states.items() if state != "done"]
+    costs = {job: job.cost() for job in states}
     reasons = {job: reason_for(job, pipeline.config, pipeline.uses) for job in unfinished}
     return {
         "tasks": [
@@ -64,7 +82,8 @@ def plan_of(pipeline: Pipeline) -> dict[str, Any]:
             for job, state in states.items()
         ],
         "outputs": pipeline.outputs(),
-        "estimates": estimates(states, unfinished),
+        "estimates": estimates(costs, unfinished)
+        | _hours(pipeline.config, {job: costs[job] for job in unfinished}),
     }
 
 
@@ -76,7 +95,7 @@ def preflight(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> No
         raise Unfinished(job.name)
     pipeline.check(stages[-1], reporter)
     unfinished = [job for stage in stages for job in pipeline.jobs(stage) if job.state() == "pending"]
-    needs, runtime = estimates(unfinished, unfinished), pipeline.config.runtime
+    needs, runtime = estimates({job: job.cost() for job in unfinished}, unfinished), pipeline.config.runtime
     places = {"scratch": (pipeline.scratch, needs["disk_bytes"]["scratch"] if Stage.INGEST in stages else 0)}
     if pipeline.root.is_local:
         places["root"] = (Path(pipeline.root.url), needs["root_bytes_to_write"])

@@ -13,7 +13,7 @@ from pydantic import (
     field_validator,
 )
 
-from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.core.settings import Settings, added, as_list
 from baguan.tasks.ingest.geometry import Area
 
 
@@ -68,6 +68,9 @@ class SimulatedSettings(DeliveredSettings):
     seed: int = Field(0, ge=0, description="Chooses the terrain and the weather.")
     like: Literal["era5", "ifs"] = Field(
         description="`era5` is slightly biased and has no `sst` over land; `ifs` has a placeholder there."
+    )
+    grid: tuple[float, float, PositiveFloat, PositiveFloat, PositiveInt, PositiveInt] | None = added(
+        None, "In place of `area` and `resolution`: north, west, the two steps, rows and columns."
     )
 
 

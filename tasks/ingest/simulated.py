@@ -26,6 +26,8 @@ class SimulatedSource(Source):
         return {"source": "simulated", "name": self.settings.like, "seed": self.settings.seed}
 
     def grid(self) -> Grid:
+        if self.settings.grid:
+            return Grid.canonical(*self.settings.grid)
         return archive_grid(Grid.whole_globe(0.01), self.settings.area, self.settings.resolution)
 
     def latest(self, channels: Sequence[Channel]) -> int:

@@ -50,6 +50,8 @@ class Ingest:
         self.role, self.root, self.wanted = context.role, context.root, context.wanted
         self.step_hours = context.step_hours
         self._breaks: dict[Channel, list[Break]] | None = None
+        # The gaps of each channel and period that has been found complete.
+        self.unusable: dict[str, list[int]] = {}
 
     @cached_property
     def archive(self) -> Archive:
@@ -108,7 +110,7 @@ class Ingest:
         gaps. With `coming`, what has yet to be ingested counts too."""
         lacking = self.lacking() if coming else {}
         for channel in channels:
-            origins = {t: entry.origin for t in times.tolist() if (entry := self.archive.entry(channel, t))}
+            origins = {time: entry.origin for time, entry in self.archive.listed(channel, times).items()}
             if channel in lacking:
                 origins = {time: origins[time] for time in np.setdiff1d(list(origins), lacking[channel]).tolist()}
                 origins |= self.source.forecasts(channel, np.intersect1d(lacking[channel], times))
@@ -124,7 +126,7 @@ class Ingest:
 
     def reload(self) -> None:
         self.definitions.reload()
-        self._breaks = None
+        self._breaks, self.unusable = None, {}
 
     def broken_times(self, channels: Sequence[Channel]) -> list[int]:
         """At which a stored field breaks with its series, as later data may show. They are gaps, or an error."""
@@ -137,17 +139,24 @@ class Ingest:
             raise refusal(self.role, describe(self.archive, *found[0]))
         return [time for _, one in found for time in one.times]
 
-    def series(self, channels: Sequence[Channel], period: Period | None = None) -> Series:
-        """The times of a period at which all these channels are there; without a period, static channels."""
-        times = np.array([STATIC_TIME]) if period is None else period.times(self.step_hours)
+    def _examine(self, channels: Sequence[Channel], times: np.ndarray, period: Period | None) -> None:
         for job in self.jobs:
             for channel in job.lacking.keys() & set(channels):
                 if np.isin(job.lacking[channel], times).any():
                     raise Unfinished(job.name)
-        times = times[~np.isin(times, self.broken_times(channels))]
-        self.require_analyses(channels, times)
-        if self.allow_gaps:
-            times = times[[all(self.has_analysis(c, time) for c in channels) for time in times.tolist()]]
+        for channel in channels:
+            usable = np.setdiff1d(times, self.broken_times([channel]))
+            self.require_analyses([channel], usable)
+            if self.allow_gaps:
+                usable = usable[[self.has_analysis(channel, time) for time in usable.tolist()]]
+            self.unusable[f"{channel.name} {period}"] = np.setdiff1d(times, usable).tolist()
+
+    def series(self, channels: Sequence[Channel], period: Period | None = None) -> Series:
+        """The times of a period at which all these channels are there; without a period, static channels."""
+        times = np.array([STATIC_TIME]) if period is None else period.times(self.step_hours)
+        if unknown := [channel for channel in channels if f"{channel.name} {period}" not in self.unusable]:
+            self._examine(unknown, times, period)
+        times = times[~np.isin(times, [time for c in channels for time in self.unusable[f"{c.name} {period}"]])]
         if not len(times):
             raise BaguanError(f"The {self.role} archive has no complete time in {period}. Change `periods`.")
         return Series(self.archive, channels, times)

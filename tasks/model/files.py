@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from baguan.models.baguan_hr import BaguanHR, BaguanHRShape
+from baguan.models.diffusion import Diffusion
 from baguan.models.forcing import Insolation
 from baguan.models.forecaster import Forecaster, Reconstructor
 from baguan.models.interleaved import Interleaved, interleaved_indices
@@ -109,9 +110,17 @@ def build_forecaster(
         else None
     )
     residual = role not in ("mae", "subseasonal")
+    diffusion = Diffusion(len(inputs), fine.periodic) if architecture.noise else None
     forcings = (architecture.boundary_width, sun, architecture.history)
     return wrapper(
-        bare, len(inputs), statics, architecture.lead_hours, residual, *forcings, network.synthetic_offset
+        bare,
+        len(inputs),
+        statics,
+        architecture.lead_hours,
+        residual,
+        *forcings,
+        network.synthetic_offset,
+        diffusion,
     )
 
 

@@ -1,5 +1,7 @@
 """For each hour of the day and each point, a mean and three annual harmonics."""
 
+from typing import Protocol
+
 import numpy as np
 
 from baguan.storage.periods import Times, day_of_year
@@ -45,11 +47,21 @@ class ClimatologyFit:
         return fitted.reshape(*fitted.shape[:2], *self._shape).astype(np.float32)
 
 
-def climatology_at(coefficients: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """(time, rows, cols)."""
-    hours, terms, *shape = coefficients.shape
-    slots = times % 24 // (24 // hours)
-    fields = np.empty((len(times), *shape), np.float32)
-    for slot in np.unique(slots):
-        fields[slots == slot] = np.tensordot(_basis(times[slots == slot], terms), coefficients[slot], 1)
-    return fields
+class ByHour(Protocol):
+    """For each of the day's times, coefficients (terms, rows, cols)."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, slot: int, /) -> np.ndarray: ...
+
+
+def climatology_at(coefficients: ByHour, times: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """(time, rows, cols), in `out` if that is given."""
+    slots = times % 24 // (24 // len(coefficients))
+    for slot in np.unique(slots).tolist():
+        own = coefficients[slot]
+        out = np.empty((len(times), *own.shape[1:]), np.float32) if out is None else out
+        # A matrix product's rounding would depend on which times are asked for together.
+        out[slots == slot] = np.einsum("tk,krc->trc", _basis(times[slots == slot], len(own)).astype("f4"), own)
+    assert out is not None
+    return out

@@ -12,7 +12,8 @@ from baguan.storage.fingerprint import fingerprint
 from baguan.storage.periods import Period, Times
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
-from baguan.tasks.statistics.stage import Climatologies, Statistics
+from baguan.tasks.statistics.normals import Climatologies
+from baguan.tasks.statistics.stage import Statistics
 
 FORTNIGHT_HOURS = 14 * 24
 # From the end of the two weeks before a start to the ends of weeks 3–4 and 5–6.

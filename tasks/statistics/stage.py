@@ -23,7 +23,7 @@ from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.breaks import mask_breaks, summarise
 from baguan.tasks.ingest.continuity import describe
 from baguan.tasks.ingest.experiment import Experiment, ExperimentJob
-from baguan.tasks.statistics.climatology import ClimatologyFit, climatology_at
+from baguan.tasks.statistics.climatology import ClimatologyFit
 from baguan.tasks.statistics.moments import Moments
 
 LEAD_HOURS = 6
@@ -164,29 +164,3 @@ class Statistics:
         statics = experiment.fine.series(experiment.statics).read([STATIC_TIME])[0].astype(np.float64)
         centred = statics - np.nanmean(statics, axis=(1, 2), keepdims=True)
         return np.nan_to_num(centred / np.nanstd(statics, axis=(1, 2), keepdims=True).clip(min=1e-6)).astype("f4")
-
-
-class Climatologies:
-    """Coefficients are kept as far as they fit in `budget_bytes`; at 0.1° all 82 channels' take 60 GB."""
-
-    def __init__(self, statistics: Statistics, budget_bytes: float) -> None:
-        self._jobs, self._room, self._shape = statistics.jobs, budget_bytes, statistics.experiment.grid.shape
-        self._kept: dict[StatisticsJob, np.ndarray] = {}
-
-    def _coefficients(self, job: StatisticsJob) -> np.ndarray:
-        if job in self._kept:
-            return self._kept[job]
-        if (coefficients := job.climatology()).nbytes <= self._room:
-            self._kept[job], self._room = coefficients, self._room - coefficients.nbytes
-        return coefficients
-
-    def at(self, times: np.ndarray, channels: slice = slice(None)) -> np.ndarray:
-        """(time, channels, rows, cols)."""
-        states = np.empty((len(times), len(self._jobs[channels]), *self._shape), np.float32)
-        for index, job in enumerate(self._jobs[channels]):
-            states[:, index] = climatology_at(self._coefficients(job), times)
-        return states
-
-    @property
-    def has_annual_cycle(self) -> bool:
-        return self._coefficients(self._jobs[0]).shape[1] > 1

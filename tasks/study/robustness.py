@@ -15,7 +15,7 @@ from baguan.tasks.model.rollout import read_history
 from baguan.tasks.observations.spreadsheets import csv_bytes
 from baguan.tasks.superres.coarse import paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
-from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.superres.synthesis import CoarseStates, super_resolve
 from baguan.tasks.training.samples import spread, starts_with_targets
 from baguan.tasks.verify.predictors import Trained
 from baguan.tasks.verify.regions import Regions
@@ -52,7 +52,8 @@ class RobustnessJob(OutputJob):
             raise BaguanError("The scored period has no two times 6 hours apart. Make it longer.")
 
         def resolved(state: np.ndarray, time: np.ndarray) -> np.ndarray:
-            return np.stack([super_resolve(job, models[job], state, time) for job in self.superres], axis=1)
+            states = CoarseStates(state, time)
+            return np.stack([super_resolve(job, models[job], states) for job in self.superres], axis=1)
 
         def forecast(state: np.ndarray, time: np.ndarray) -> np.ndarray:
             """Only the newest of the model's input times is disturbed."""

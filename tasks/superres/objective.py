@@ -13,6 +13,7 @@ from baguan.models.losses import weighted_mae
 from baguan.models.swin2sr import departures_of
 from baguan.storage.series import Series
 from baguan.tasks.core.settings import Runtime
+from baguan.tasks.superres.lanes import Lanes, State
 from baguan.tasks.training.objective import Draw, Objective
 from baguan.tasks.training.prefetch import host_tensor
 
@@ -34,6 +35,8 @@ class Tiles(Objective):
     have several channels, as for a trunk, each tile is of a random one. `valid`: (channels, rows, cols)."""
 
     model: Downscaler
+    # Without them, each tile is of a time of its own.
+    lanes: Lanes | None = None
 
     def __init__(self, model: Downscaler, training: Pair, validation: Pair, valid: np.ndarray, tiles: int) -> None:
         self.model, self.training, self.validation, self.validation_size = model, training, validation, tiles
@@ -48,10 +51,15 @@ class Tiles(Objective):
     def micro_batch(self, runtime: Runtime) -> int | None:
         return runtime.micro_tiles
 
-    def _read(self, pair: Pair, draws: np.ndarray, every_channel: bool = False) -> Batch:
-        """`draws`: (tiles, 4) uniform numbers, for the time, the row, the column and the channel."""
+    def _read(
+        self, pair: Pair, draws: np.ndarray, every_channel: bool = False, states: Sequence[State] = ()
+    ) -> Batch:
+        """`draws`: (tiles, 4) uniform numbers, for the time, the row, the column and the channel. `states`, one for
+        each tile, decide the times instead."""
         (coarse, fine), rows, cols = pair, self.model.rows, self.model.cols
-        times = fine.times[(draws[:, 0] * len(fine)).astype(int)]
+        times = (
+            np.array([one.time for one in states]) if states else fine.times[(draws[:, 0] * len(fine)).astype(int)]
+        )
         heads = (draws[:, 3] * len(self.valid)).astype(int)
         starts = torch.tensor([(rows.random_start(row), cols.random_start(col)) for row, col in draws[:, 1:3]])
 
@@ -59,9 +67,11 @@ class Tiles(Objective):
             shape = (len(times), len(series.channels[channels[0]]), down.shape[1], across.shape[1])
             tiles = host_tensor(shape, self.device)
             for index, tile in enumerate(tiles.numpy()):
-                tile[:] = series.read_window(
-                    int(times[index]), down[index].numpy(), across[index].numpy(), channels[index]
-                )
+                area = down[index].numpy(), across[index].numpy()
+                if states and series is coarse:
+                    tile[:] = states[index].window(*area)
+                else:
+                    tile[:] = series.read_window(int(times[index]), *area, channels[index])
             return tiles
 
         every = [slice(None)] * len(draws)
@@ -100,7 +110,10 @@ class Tiles(Objective):
 
     def loads(self, draws: Iterator[Draw]) -> Iterator[Callable[[], Batch]]:
         for draw in draws:
-            yield partial(self._read, self.training, np.stack([random.random(4) for random in draw.randoms]))
+            states = [self.lanes.state(draw.step, slot) for slot in draw.slots] if self.lanes else []
+            yield partial(
+                self._read, self.training, np.stack([one.random(4) for one in draw.randoms]), states=states
+            )
 
     def losses(self, batch: Batch, runner: nn.Module | None) -> Tensor:
         """Without a runner, those of bicubic interpolation."""

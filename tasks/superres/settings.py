@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from baguan.tasks.core.settings import Settings
+from baguan.tasks.core.settings import Settings, added
 from baguan.tasks.model.settings import SuperresNetwork
 from baguan.tasks.training.settings import Optimisation
 
@@ -14,6 +14,7 @@ class SuperresSettings(Optimisation):
     network: SuperresNetwork
     tile: int = Field(ge=4, description="Tokens along a tile's side; a token is 5×5 fine points at 5/2.")
     overlap: float = Field(ge=0.25, le=0.75, description="The share of a tile that its neighbour repeats.")
+    tiles_per_state: int = added(1, "The tiles that training cuts from each coarse state that it reads.", ge=1)
 
 
 class SynthesisSettings(Settings):

@@ -12,12 +12,13 @@ import safetensors.torch
 import torch
 
 from baguan.models.downscaler import Downscaler
+from baguan.models.speed import Footprint
 from baguan.models.swin2sr import Swin2SR, Swin2SRShape
 from baguan.storage.grid import Grid
 from baguan.storage.outputs import Output
 from baguan.storage.series import hold_within
 from baguan.storage.variables import Channel
-from baguan.tasks.core.devices import choose_device, on_device
+from baguan.tasks.core.devices import on_device, spare_bytes
 from baguan.tasks.core.jobs import Cost
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.settings import Runtime
@@ -26,6 +27,7 @@ from baguan.tasks.model.files import DESCRIPTION, WEIGHTS
 from baguan.tasks.model.interpolation import aligned_axes
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.coarse import paired_series
+from baguan.tasks.superres.lanes import Lanes
 from baguan.tasks.superres.objective import Pair, Tiles
 from baguan.tasks.superres.settings import SuperresSettings
 from baguan.tasks.training.job import MODEL_KEYS, TrainingJob
@@ -122,7 +124,13 @@ class _TileJob(TrainingJob):
     def _objective(self, model: Downscaler, valid: np.ndarray) -> Tiles:
         training, validation = self._pairs()
         hold_within([*training, *validation], self.experiment.runtime.memory_gb * 1e9)
-        return Tiles(model, training, validation, valid, self.settings.validation_samples)
+        objective, settings = (
+            Tiles(model, training, validation, valid, self.settings.validation_samples),
+            self.settings,
+        )
+        if settings.tiles_per_state > 1:
+            objective.lanes = Lanes(training[0], settings.tiles_per_state, settings.batch, self.experiment.seed)
+        return objective
 
 
 class TrunkJob(_TileJob):
@@ -205,12 +213,19 @@ class SuperresJob(_TileJob):
         return model.eval()
 
 
+@cache
+def _work_of(outline: Downscaler, overlap: float) -> tuple[int, Footprint]:
+    """The tiles of a field, and what each takes."""
+    return math.prod(
+        len(axis.covering_starts(overlap)) for axis in (outline.rows, outline.cols)
+    ), outline.footprint()
+
+
 def downscaling_cost(jobs: Sequence[SuperresJob], states: int) -> Cost:
     """Of so many whole states."""
     cost = Cost()
-    for job, model in ((job, job.outline()) for job in jobs):
-        tiles = math.prod(len(axis.covering_starts(job.settings.overlap)) for axis in (model.rows, model.cols))
-        network = model.footprint()
+    for job in jobs:
+        tiles, network = _work_of(job.outline(), job.settings.overlap)
         cost.flops += states * tiles * network.flops
         cost.gpu_memory += 4 * network.parameters + job.experiment.points
     return cost
@@ -232,10 +247,7 @@ class LoadedModels:
     """Keeps as many finished models as fit in memory, and reads the others again each time they are needed."""
 
     def __init__(self, runtime: Runtime) -> None:
-        device = choose_device(runtime)
-        self._room = (
-            torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else runtime.memory_gb * 1e9 / 2
-        )
+        self._room = spare_bytes(runtime)
         self._kept: dict[Finished, Downscaler] = {}
 
     def __getitem__(self, job: Finished) -> Downscaler:

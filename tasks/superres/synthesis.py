@@ -6,6 +6,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from baguan.models.downscaler import Downscaler
 from baguan.storage.archive import Archive, Origin
@@ -14,6 +15,7 @@ from baguan.storage.fingerprint import digest_bytes, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.periods import format_time, split_by_calendar
 from baguan.storage.series import Series
+from baguan.storage.threads import in_background
 from baguan.storage.variables import Channel
 from baguan.tasks.core.jobs import Cost, PartitionJob, listed
 from baguan.tasks.core.reporter import Reporter
@@ -28,17 +30,32 @@ from baguan.tasks.superres.stage import Finished, LoadedModels, SuperresJob, dow
 _VERSION = 1
 _PREFIX = "synthetic-"
 _COMPRESSION = {"grib": 0.45, "exact": 0.65}
+# The shards that may wait to be rounded, encoded and written while the device makes the next.
+_SHARDS_WAITING = 4
 
 
-def super_resolve(job: Finished, model: Downscaler, coarse: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Coarse states (time, channels, rows, cols) to the job's fine fields (time, rows, cols)."""
-    states, hours = (
-        torch.from_numpy(values).to(model.mean.device) for values in (coarse[:, job.reads], times % 24)
-    )
-    fields = model.downscale(states, hours, job.settings.overlap)
-    if not fields[:, model.valid].isfinite().all():
+class CoarseStates:
+    """States (time, channels, rows, cols) without NaN. They go to the device once, for all the models."""
+
+    def __init__(self, values: np.ndarray, times: np.ndarray) -> None:
+        self.values, self.times = values, times
+        self._uploaded: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """With their hours of the day."""
+        if device not in self._uploaded:
+            states, hours = (torch.from_numpy(one).to(device) for one in (self.values, self.times % 24))
+            self._uploaded[device] = states, hours
+        return self._uploaded[device]
+
+
+def super_resolve(job: Finished, model: Downscaler, coarse: CoarseStates) -> np.ndarray:
+    """The job's fine fields (time, rows, cols)."""
+    states, hours = coarse.on(model.mean.device)
+    fields = model.downscale(states[:, job.reads], hours, job.settings.overlap)
+    if not (fields.isfinite() | ~model.valid).all():
         raise BaguanError(
-            f"The model for {job.channel.name} gave non-finite values near {format_time(times[0])}. "
+            f"The model for {job.channel.name} gave non-finite values near {format_time(coarse.times[0])}. "
             "Retrain it with a lower `superres.learning_rate`."
         )
     return fields.cpu().numpy()
@@ -70,6 +87,8 @@ class Synthesis:
         assert experiment.coarse is not None
         self.experiment, self.coarse_ingest, self.models = experiment, experiment.coarse, models
         self.settings = settings
+        # Whether another process has just found it complete.
+        self.vouched_for = False
 
     @cached_property
     def _behaviours(self) -> dict[Channel, str]:
@@ -131,7 +150,7 @@ class Synthesis:
         return [one for one in opened if one and one.layout == own.layout and one.folder != own.folder]
 
     def series(self) -> Series:
-        if unfinished := [job.name for job in self.jobs if job.lacking]:
+        if unfinished := [job.name for job in self.jobs if not self.vouched_for and job.lacking]:
             raise Unfinished(unfinished[0])
         return Series(self.archive, self.experiment.channels, self.coarse.times)
 
@@ -182,37 +201,41 @@ class SynthesisJob(PartitionJob):
         runs = [np.array(run) for _, run in archive.by_shard(self.times[synthesis.coarse.has(self.times)])]
         # A model that does not stay in memory is read once for as many coarse states as do.
         at_once = int(np.clip(runtime.memory_gb * 1e9 / 2 // (len(runs[0]) * synthesis.coarse.state_bytes), 1, 8))
-        for first in range(0, len(runs), at_once):
-            coarse = cache(lambda index: synthesis.coarse.read(runs[index]))
-            indices = range(first, min(first + at_once, len(runs)))
-            for number, job in enumerate(synthesis.models, start=1):
-                model = cache(partial(models.__getitem__, job))
-                for index in indices:
-                    self._make(job, model, partial(coarse, index), runs[index], siblings)
-                done = first * len(synthesis.models) + number * len(indices)
-                reporter.progress(done, len(runs) * len(synthesis.models), job.channel.name)
+        with in_background(_SHARDS_WAITING) as later:
+            for first in range(0, len(runs), at_once):
+                coarse = cache(lambda index: CoarseStates(synthesis.coarse.read(runs[index]), runs[index]))
+                indices = range(first, min(first + at_once, len(runs)))
+                for number, job in enumerate(synthesis.models, start=1):
+                    model = cache(partial(models.__getitem__, job))
+                    for index in indices:
+                        if store := self._make(job, model, partial(coarse, index), runs[index], siblings):
+                            later(store)
+                    done = first * len(synthesis.models) + number * len(indices)
+                    reporter.progress(done, len(runs) * len(synthesis.models), job.channel.name)
         return True
 
     def _make(
         self,
         job: SuperresJob,
         model: Callable[[], Downscaler],
-        coarse: Callable[[], np.ndarray],
+        coarse: Callable[[], CoarseStates],
         run: np.ndarray,
         siblings: list[Archive],
-    ) -> None:
+    ) -> Callable[[], None] | None:
+        """Returns what is left to do on the host, if anything is."""
         channel, wanted = job.channel, self.lacking.get(job.channel, {})
         if not (tokens := {time: wanted[time] for time in run.tolist() if time in wanted}):
-            return
+            return None
         fields: Iterable[np.ndarray]
         if donor := next((one for one in siblings if _matching(one, channel, tokens) == tokens.keys()), None):
             if self.archive.link(donor, channel, list(tokens)):
-                return
+                return None
             fields = donor.read(channel, list(tokens))
         else:
             learned = self.synthesis.settings.method == "superres"
-            whole = super_resolve(job, model(), coarse(), run) if learned else merely_interpolate(job, coarse())
-            fields = whole[np.isin(run, list(tokens))]
+            whole = super_resolve(job, model(), coarse()) if learned else merely_interpolate(job, coarse().values)
+            fields = (field for time, field in zip(run.tolist(), whole, strict=True) if time in tokens)
             if self.synthesis.settings.precision == "grib":
                 fields = (rounded_like_grib(field).clip(*channel.variable.limits) for field in fields)
-        self.synthesis.archive.write(channel, list(tokens), fields, [Origin(t, job.name) for t in tokens.values()])
+        origins = [Origin(token, job.name) for token in tokens.values()]
+        return partial(self.archive.write, channel, list(tokens), fields, origins)

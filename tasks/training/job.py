@@ -1,11 +1,13 @@
 """What the jobs that train a model have in common."""
 
 import math
+from typing import Any
 
 from baguan.models.speed import Footprint
 from baguan.storage.checkpoints import Tensors, pack
 from baguan.storage.fingerprint import canonical_json
 from baguan.storage.outputs import Output
+from baguan.tasks.core.devices import peak_gpu_bytes
 from baguan.tasks.core.jobs import Cost
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
@@ -67,8 +69,13 @@ class TrainingJob(ExperimentJob):
             self.output.write(CURVE, canonical_json(trainer.progress.curve).encode())
             self.output.write(WEIGHTS, pack(weights))
             # Outside the manifest, whose digest must be the same for the same result.
-            self.output.folder.write_json(_TIME, {"seconds": trainer.progress.seconds})
+            times = {"seconds": trainer.progress.seconds, "latest steps": list(trainer.latest)}
+            self.output.folder.write_json(_TIME, times | {"gpu_bytes": peak_gpu_bytes(runtime)})
         return weights
+
+    def measurements(self) -> dict[str, Any]:
+        """The seconds and the wait for data of its `latest steps`, and the leading rank's peak `gpu_bytes`."""
+        return self.output.folder.read_json(_TIME)
 
     def seconds(self) -> float:
         """What its steps took of the GPUs or else the processors, in all. NaN if that was not recorded."""

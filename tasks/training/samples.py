@@ -69,7 +69,7 @@ class Samples:
     def in_memory(self) -> bool:
         return all(reader.held for reader in self.readers.values())
 
-    def read_through(self, ssd: SsdTier) -> None:
+    def read_through(self, ssd: SsdTier | None) -> None:
         self._ssd = ssd
         for reader in self.readers.values():
             reader.ssd = ssd

@@ -1,5 +1,6 @@
 """Training a forecaster in one stage. Each recipe is a chain of these jobs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -101,9 +102,8 @@ class ForecasterJob(TrainingJob):
             + (1 + self.architecture.history) * at_once * experiment.state_bytes
         )
         cost.gpu_memory += 6 * at_once * experiment.state_bytes
-        cost.ssd = (
-            min(runtime.ssd.gb * 1e9, experiment.period_bytes(*periods) / runtime.nodes) if runtime.ssd else 0
-        )
+        if runtime.ssd and (share := experiment.period_bytes(*periods) / runtime.nodes) > runtime.memory_gb * 1e9:
+            cost.ssd = min(share, (runtime.ssd.gb or math.inf) * 1e9)
         return cost
 
     @property
@@ -180,7 +180,9 @@ class ForecasterJob(TrainingJob):
         )
         hold_within([*samples.readers.values(), validation], runtime.memory_gb * 1e9)
         if runtime.ssd and ranks.sum(not samples.in_memory)[0]:
-            samples.read_through(stage_on_ssd(list(samples.readers.values()), runtime.ssd, ranks, reporter))
+            samples.read_through(
+                stage_on_ssd(list(samples.readers.values()), runtime.ssd, self.root, ranks, reporter)
+            )
         objective = self.objective(model, samples, validation)
         objective.custom_loss = (
             self.settings.loss.load() if self.settings.loss and not self.architecture.noise else None

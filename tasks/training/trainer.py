@@ -3,6 +3,7 @@
 import math
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ from baguan.tasks.training.tensorboard_log import TensorBoardLog
 
 _MOST_SKIPPED_IN_A_ROW = 10
 _MOST_BATCHES_AHEAD = 32
+_TIMED_STEPS = 100
 
 
 @dataclass
@@ -82,6 +84,8 @@ class Trainer:
         self.optimisers = Optimisers(self.model, settings, moments)
         self._batches, self._last_batch = self._prefetcher(), None
         self._idle = 0.0
+        # The seconds of each of the latest steps, and those of them that it waited for data.
+        self.latest: deque[tuple[float, float]] = deque(maxlen=_TIMED_STEPS)
 
     def train(self) -> Tensors:
         """Returns the model's chosen state, whole."""
@@ -172,6 +176,7 @@ class Trainer:
             self._skip()
         seconds = time.monotonic() - started
         progress.seconds += ranks.size * (seconds if self.device.type == "cuda" else time.process_time() - used)
+        self.latest.append((seconds, waited / ranks.size))
         self._idle += (waited / ranks.size / seconds - self._idle) / 10
         values = {"loss/training": total, "gradient norm": norm, "learning rate": rate}
         times = {"seconds/step": seconds, "seconds/waiting for data": waited / ranks.size}

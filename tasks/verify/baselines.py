@@ -25,9 +25,8 @@ from baguan.tasks.model.holes import interpolated_with_holes
 from baguan.tasks.model.interpolation import fill_missing, interpolate
 from baguan.tasks.superres.coarse import coarse_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
-from baguan.tasks.superres.synthesis import super_resolve
-from baguan.tasks.verify.cases import StatesAt
-from baguan.tasks.verify.predictors import Predict, Predictor
+from baguan.tasks.superres.synthesis import CoarseStates, super_resolve
+from baguan.tasks.verify.predictors import Normal, Predict, Predictor
 from baguan.tasks.verify.records import START_EVERY_HOURS
 from baguan.tasks.verify.settings import Baseline
 
@@ -113,7 +112,7 @@ class OutsideForecast(Predictor):
         """Inputs of super-resolution that it lacks, for which the coarse analysis of the start is taken."""
         return [channel for channel in self.superres if channel not in self._survey[1]]
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         models = LoadedModels(self.experiment.runtime)
         self.files.remember()
 
@@ -168,13 +167,11 @@ class OutsideForecast(Predictor):
             channel: fill_missing(np.array(field)[None], grid.periodic)[0] for channel, field in fields.items()
         }
         state = np.full((len(channels), *experiment.grid.shape), np.nan, np.float32)
-        coarse = self._coarse_state(fields, start) if self.superres else None
+        coarse = self._coarse_state(fields, start, lead) if self.superres else None
         for channel, field in fields.items():
             if coarse is not None:
                 job = self.superres[channel]
-                state[channels.index(channel)] = super_resolve(job, models[job], coarse, np.array([start + lead]))[
-                    0
-                ]
+                state[channels.index(channel)] = super_resolve(job, models[job], coarse)[0]
             elif not self.superres:
                 fine = field if grid == experiment.grid else interpolate(field, grid, experiment.grid)
                 state[channels.index(channel)] = fine.clip(*channel.variable.limits)
@@ -184,8 +181,8 @@ class OutsideForecast(Predictor):
     def _coarse_analyses(self) -> Series:
         return coarse_series(self.experiment, self.period)
 
-    def _coarse_state(self, fields: dict[Channel, np.ndarray], start: int) -> np.ndarray | None:
-        """(1, channels, rows, cols), or None if an input cannot be had."""
+    def _coarse_state(self, fields: dict[Channel, np.ndarray], start: int, lead: int) -> CoarseStates | None:
+        """None if an input cannot be had."""
         analyses, channels = self._coarse_analyses, self.experiment.channels
         if len(fields) < len(channels) and not analyses.has([start])[0]:
             return None
@@ -193,4 +190,4 @@ class OutsideForecast(Predictor):
             fields[c] if c in fields else analyses.read([start], slice(i, i + 1))[0, 0]
             for i, c in enumerate(channels)
         ]
-        return np.stack(inputs)[None]
+        return CoarseStates(np.stack(inputs)[None], np.array([start + lead]))

@@ -29,9 +29,10 @@ class Subject(NamedTuple):
 class Case:
     """Some starts of one model at one lead. What is measured for a start without an analysis is dropped.
 
-    `states` is (starts, channels, rows, cols), and `valid` (channels, rows, cols) is where points count.
-    `verified_at` are the valid times, with another in place of each that has no analysis. An ensemble's
-    `states` are the mean of its `members` (members, starts, …), which may be `random` draws.
+    `states`, their analyses `truth` and the climatology `normal` are (starts, channels, rows, cols), on one device.
+    `valid` (channels, rows, cols) is where points count, and the truth is NaN elsewhere. `verified_at` are the
+    valid times, with another in place of each that has no analysis. An ensemble's `states` are the mean of its
+    `members` (members, starts, …), which may be `random` draws.
     """
 
     starts: np.ndarray
@@ -41,8 +42,8 @@ class Case:
     states: Tensor
     valid: np.ndarray
     verified_at: np.ndarray
-    analyses: StatesAt
-    climatology: StatesAt
+    truth: Tensor
+    normal: Tensor
     members: Tensor | None = None
     random: bool = False
 
@@ -58,8 +59,7 @@ class Case:
         return np.where(self.valid[index], self.states[:, index].cpu().numpy(), np.nan)
 
     def analysis(self, name: str) -> np.ndarray:
-        index = self.index(name)
-        return np.where(self.valid[index], self.analyses(self.verified_at, slice(index, index + 1))[:, 0], np.nan)
+        return self.truth[:, self.index(name)].cpu().numpy().copy()
 
 
 # Summable statistics (starts, places, statistics). The first is a count, and any NaN means "not forecast".

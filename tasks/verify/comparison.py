@@ -53,7 +53,9 @@ def error_sums(
             for first in range(0, len(shared), size := max(1, 2**22 // inside.numel())):
                 times = shared[first : first + size]
                 ours, theirs = (torch.from_numpy(one.read([channel], times)[:, 0]) for one in (own, analyses))
-                found = error_statistics(ours, theirs, theirs, inside & ~ours.isnan(), regions)[:, 0].numpy()
+                found = error_statistics(
+                    ours, theirs.masked_fill(~inside | ours.isnan(), torch.nan), theirs, regions
+                )[:, 0].numpy()
                 for time, statistics in zip(times, found, strict=True):
                     key = channel, 0 if start is None else time - start
                     sums[key] = sums[key] + statistics

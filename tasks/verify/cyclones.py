@@ -60,15 +60,18 @@ class Cyclones:
         self._trackers: dict[int, list[Tracker]] = {}
 
     def __call__(self, case: Case) -> Records:
-        if list(self._trackers) != (starts := case.starts.tolist()):
-            self._trackers = {t: [self.best.tracker(sid, t) for sid in self.best.active(t)] for t in starts}
-        if "msl" not in case or case.lead % 6 or not any(self._trackers.values()):
+        starts = case.starts.tolist()
+        # The cases of several forecasts take turns.
+        self._trackers = {t: own for t, own in self._trackers.items() if t + case.leads[-1] >= starts[0]}
+        for start in set(starts) - self._trackers.keys():
+            self._trackers[start] = [self.best.tracker(sid, start) for sid in self.best.active(start)]
+        if "msl" not in case or case.lead % 6 or not any(self._trackers[start] for start in starts):
             return
         pressure, windy = case.forecast("msl"), "u10" in case and "v10" in case
         speed = np.hypot(case.forecast("u10"), case.forecast("v10")) if windy else [None] * len(starts)
         records = np.full((len(starts), self.best.most_at_once, 1 + len(Fix._fields)), np.nan)
-        for row, (start, trackers) in enumerate(self._trackers.items()):
-            for place, tracker in enumerate(() if np.isnan(pressure[row]).all() else trackers):
+        for row, start in enumerate(starts):
+            for place, tracker in enumerate(() if np.isnan(pressure[row]).all() else self._trackers[start]):
                 if fix := tracker.follow(start + case.lead, pressure[row], speed[row]):
                     records[row, place] = np.nan_to_num([1, *fix], nan=_NO_WIND)
         yield Subject("cyclones", "cyclone", "", case.leads), records

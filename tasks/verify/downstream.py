@@ -18,11 +18,11 @@ from baguan.tasks.model.routes import mean_of
 from baguan.tasks.statistics.fortnights import WINDOW_LEADS, fortnights_in
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob
-from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.superres.synthesis import CoarseStates, super_resolve
 from baguan.tasks.training.baguan_stages import RegionalJob
 from baguan.tasks.verify.cases import Measure, StatesAt
 from baguan.tasks.verify.errors import errors
-from baguan.tasks.verify.predictors import Predict, Trained
+from baguan.tasks.verify.predictors import Normal, Predict, Trained
 from baguan.tasks.verify.temporal import point_moments
 from baguan.tasks.verify.verification import Verification
 
@@ -38,7 +38,7 @@ class RegionalForecast(Trained):
     def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
         return np.intersect1d(candidates, self.job.outer.experiment.real(period).times)
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         ensemble, outer, coarse = self.ensemble(), self.job.outer_model(), self.job.outer.experiment.real(period)
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
@@ -57,7 +57,7 @@ class Interpolated(RegionalForecast):
             self.job.outer.experiment.real(period).digest(),
         ]
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         outer, coarse, grid = self.job.outer_model(), self.job.outer.experiment.real(period), self.experiment.grid
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
@@ -86,7 +86,7 @@ class Upscaled(Trained):
     def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
         return np.intersect1d(candidates, self.coarse.real(period).times)
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         ensemble = self.ensemble()
         models = LoadedModels(self.experiment.runtime)
         analyses = self.coarse.real(period)
@@ -94,7 +94,8 @@ class Upscaled(Trained):
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
             for lead, members in zip(leads, ensemble.forecast(analyses.read(starts), starts, leads), strict=True):
                 state = fill_missing(mean_of(members).cpu().numpy().copy(), self.coarse.grid.periodic)
-                fields = [super_resolve(job, models[job], state, starts + lead) for job in self.superres]
+                coarse = CoarseStates(state, starts + lead)
+                fields = [super_resolve(job, models[job], coarse) for job in self.superres]
                 yield torch.from_numpy(np.stack(fields, axis=1))
 
         return predict
@@ -103,7 +104,7 @@ class Upscaled(Trained):
 class Subseasonal(Trained):
     """Each model goes straight to its own two weeks."""
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         models = [load_forecaster(self.jobs[lead].output, self.experiment.runtime) for lead in leads]
         return lambda starts: (next(rollout(model, truth.read(starts), starts, 1)) for model in models)
 

@@ -17,8 +17,7 @@ from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.training.samples import spread
-from baguan.tasks.verify.cases import StatesAt
-from baguan.tasks.verify.predictors import Predict, Predictor, Trained
+from baguan.tasks.verify.predictors import Normal, Predict, Predictor, Trained
 from baguan.tasks.verify.records import START_EVERY_HOURS
 
 _MOST_STARTS, _BATCH_BYTES = 732, 8e6
@@ -47,7 +46,7 @@ class ErrorsJob(ExperimentJob):
         starts = spread(
             self.forecaster.starts(truth.times[truth.times % START_EVERY_HOURS == 0], self.period), _MOST_STARTS
         )
-        predict = self.forecaster.prepare(self.period, self.leads, truth, lambda *_: np.empty(0))
+        predict = self.forecaster.prepare(self.period, self.leads, truth, lambda *_: torch.empty(0))
         squares = {lead: torch.zeros(len(truth.channels), *self.experiment.grid.shape) for lead in self.leads}
         counts, size = dict.fromkeys(self.leads, 0), int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, 32))
         for first in range(0, len(starts), size):
@@ -80,6 +79,7 @@ class Dressed(Predictor):
     def __init__(self, forecaster: Trained, leads: list[int], members: int) -> None:
         super().__init__("dressed", forecaster.experiment)
         self.forecaster, self.errors, self.members = forecaster, ErrorsJob(forecaster, leads), members
+        self.states_kept = forecaster.states_kept + members
 
     def starts(self, candidates: np.ndarray, period: Period) -> np.ndarray:
         return self.forecaster.starts(candidates, period)
@@ -90,7 +90,7 @@ class Dressed(Predictor):
     def cost(self, starts: int, last_lead: int) -> Cost:
         return self.forecaster.cost(starts, last_lead)
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         experiment, deterministic = self.experiment, self.forecaster.prepare(period, leads, truth, climatology)
         rms = lru_cache(int(experiment.runtime.memory_gb * 1e9 / 2 // truth.state_bytes))(self.errors.rms)
         low, high = torch.tensor([channel.variable.limits for channel in experiment.channels]).T[:, :, None, None]

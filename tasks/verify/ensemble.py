@@ -17,7 +17,7 @@ def ensemble_statistics(members: Tensor, truth: Tensor, regions: Regions) -> Ten
     statistics). The CRPS is that of the members' own distribution, so one member's is its absolute error."""
     count, counted = len(members), ~truth.isnan()
     errors = torch.where(counted, members - truth, 0.0)
-    ranks = 2 * torch.arange(count) - count + 1
+    ranks = 2 * torch.arange(count, device=truth.device) - count + 1
     crps = errors.abs().mean(dim=0) - (ranks[:, None, None, None] * errors.sort(dim=0).values).sum(dim=0) / count**2
     weight = regions.sums(counted)
     means = [
@@ -35,12 +35,10 @@ def metrics(sums: np.ndarray) -> Metrics:
 def ensemble(regions: Regions, case: Case) -> Records:
     if case.members is not None:
         for index, channel in enumerate(case.channels):
-            statistics = ensemble_statistics(
-                case.members[:, :, index].cpu(), torch.from_numpy(case.analysis(channel.name)), regions
-            )
+            statistics = ensemble_statistics(case.members[:, :, index], case.truth[:, index], regions)
             yield (
                 Subject("ensemble", channel.name, channel.variable.units, case.leads, regions.names),
-                statistics.numpy(),
+                statistics.cpu().numpy(),
             )
 
 

@@ -127,7 +127,11 @@ class OperationalScoreJob(Job):
                     ]
                     for model, values in models.items():
                         with np.errstate(invalid="ignore", divide="ignore"):
-                            found = metrics(error_statistics(values, truth, truth, counted, regions).numpy()[0])
+                            found = metrics(
+                                error_statistics(
+                                    values, truth.masked_fill(~counted, torch.nan), truth, regions
+                                ).numpy()[0]
+                            )
                         for name in ("rmse", "bias"):
                             yield [
                                 format_time(start),

@@ -11,6 +11,7 @@ from torch import Tensor
 from baguan.storage.periods import Period
 from baguan.storage.series import Series
 from baguan.storage.variables import Channel
+from baguan.tasks.core.devices import choose_device
 from baguan.tasks.core.interruption import stop_point
 from baguan.tasks.core.jobs import Cost
 from baguan.tasks.ingest.experiment import Experiment
@@ -20,14 +21,15 @@ from baguan.tasks.model.rollout import read_history
 from baguan.tasks.model.routes import Ensemble, Pruning, load_ensemble, mean_of, routes_to
 from baguan.tasks.superres.coarse import paired_series
 from baguan.tasks.superres.stage import LoadedModels, SuperresJob, downscaling_cost
-from baguan.tasks.superres.synthesis import super_resolve
+from baguan.tasks.superres.synthesis import CoarseStates, super_resolve
 from baguan.tasks.training.samples import starts_with_targets
 from baguan.tasks.training.stage import ForecasterJob
-from baguan.tasks.verify.cases import StatesAt
 
 # From starts to their states (starts, channels, rows, cols) at each lead, or None at one that it lacks.
 # An ensemble gives its members, along a first axis.
 Predict = Callable[[np.ndarray], Iterator[Tensor | None]]
+# From times and channels to their climatology (times, channels, rows, cols), on the device.
+Normal = Callable[[np.ndarray, slice], Tensor]
 
 
 class Predictor(ABC):
@@ -38,6 +40,8 @@ class Predictor(ABC):
     # Whether its members are draws from a distribution, and the families of metrics that suit it, if not all do.
     random = False
     families: tuple[str, ...] = ()
+    # The states that a forecast keeps between two leads.
+    states_kept = 1
 
     def __init__(self, name: str, experiment: Experiment) -> None:
         self.name, self.experiment = name, experiment
@@ -65,24 +69,24 @@ class Predictor(ABC):
         return Cost()
 
     @abstractmethod
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict: ...
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict: ...
 
 
 class Persistence(Predictor):
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
-            initial = truth.read(starts)
-            for index in np.flatnonzero(np.isnan(initial.min(axis=(0, 2, 3)))):
+            initial = torch.from_numpy(truth.read(starts)).to(choose_device(self.experiment.runtime))
+            for index in initial.sum(dim=(0, 2, 3)).isnan().nonzero().flatten().tolist():
                 field = initial[:, index]
-                np.copyto(field, climatology(starts, slice(index, index + 1))[:, 0], where=np.isnan(field))
-            return (torch.from_numpy(initial) for _ in leads)
+                field.copy_(torch.where(field.isnan(), climatology(starts, slice(index, index + 1))[:, 0], field))
+            return (initial for _ in leads)
 
         return predict
 
 
 class Climatology(Predictor):
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
-        return lambda starts: (torch.from_numpy(climatology(starts + lead, slice(None))) for lead in leads)
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
+        return lambda starts: (climatology(starts + lead, slice(None)) for lead in leads)
 
 
 def references(experiment: Experiment, prefix: str = "") -> list[Predictor]:
@@ -99,6 +103,7 @@ class Trained(Predictor):
         self.jobs, self.tracked = {job.architecture.lead_hours: job for job in jobs}, tracked
         self.architecture, self.random = jobs[0].architecture, bool(jobs[0].architecture.noise)
         self.pruning = pruning if pruning and (len(jobs) > 1 or self.architecture.noise) else Pruning()
+        self.states_kept = (self.architecture.history + 1) * self.pruning.members
 
     def _with_history(self, period: Period) -> Series:
         """The period's analyses, and those that its first starts need from the period before it."""
@@ -133,7 +138,7 @@ class Trained(Predictor):
             {lead: job.output for lead, job in self.jobs.items()}, self.pruning, self.experiment.runtime
         )
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         ensemble, forced = self.ensemble(), any(job.architecture.boundary_width for job in self.jobs.values())
 
         def boundary(times: np.ndarray) -> Tensor:
@@ -167,20 +172,23 @@ class Bicubic(Predictor):
     def inputs(self, period: Period) -> Any:
         return paired_series(self.experiment, period)[0].digest()
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         coarse, grid = paired_series(self.experiment, period)[0], self.experiment.grid
         # Held to the same bounds as super-resolution, which must not win by clipping negative rain.
         limits = [channel.variable.limits for channel in coarse.channels]
 
-        def fields(states: np.ndarray, starts: np.ndarray) -> Iterator[np.ndarray]:
-            return (interpolate(states[:, i], coarse.archive.grid, grid).clip(*own) for i, own in enumerate(limits))
+        def fields(states: CoarseStates) -> Iterator[np.ndarray]:
+            return (
+                interpolate(states.values[:, i], coarse.archive.grid, grid).clip(*own)
+                for i, own in enumerate(limits)
+            )
 
         return self._channel_by_channel(coarse, fields)
 
     def _channel_by_channel(self, coarse: Series, fields: Callable[..., Iterator[np.ndarray]]) -> Predict:
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
             states = np.empty((len(starts), len(coarse.channels), *self.experiment.grid.shape), np.float32)
-            for index, field in enumerate(fields(coarse.read(starts), starts)):
+            for index, field in enumerate(fields(CoarseStates(coarse.read(starts), starts))):
                 stop_point()
                 states[:, index] = field
             yield torch.from_numpy(states)
@@ -199,9 +207,9 @@ class SuperResolved(Bicubic):
     def cost(self, starts: int, last_lead: int) -> Cost:
         return downscaling_cost(self.jobs, starts)
 
-    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: StatesAt) -> Predict:
+    def prepare(self, period: Period, leads: list[int], truth: Series, climatology: Normal) -> Predict:
         models = LoadedModels(self.experiment.runtime)
         return self._channel_by_channel(
             paired_series(self.experiment, period)[0],
-            lambda states, starts: (super_resolve(job, models[job], states, starts) for job in self.jobs),
+            lambda states: (super_resolve(job, models[job], states) for job in self.jobs),
         )

@@ -24,7 +24,8 @@ def probabilistic_statistics(members: Tensor, truth: Tensor, regions: Regions) -
     statistics). A truth that equals some members, as no rain does, is shared among the ranks that it spans."""
     count, counted = len(members), ~truth.isnan()
     errors = torch.where(counted, members - truth, 0.0).sort(dim=0).values
-    apart = ((2 * torch.arange(count) - count + 1)[:, None, None, None] * errors).sum(dim=0) / (count * (count - 1))
+    ranks = 2 * torch.arange(count, device=truth.device) - count + 1
+    apart = (ranks[:, None, None, None] * errors).sum(dim=0) / (count * (count - 1))
     low, high = (_quantile(errors, share) for share in _BAND)
     below, level = (errors < 0).sum(dim=0), (errors == 0).sum(dim=0)
     fields = [errors.abs().mean(dim=0) - apart, errors.var(dim=0) * (count + 1) / count, errors.mean(dim=0) ** 2]
@@ -51,11 +52,10 @@ def measure(verification: Any, leads: Sequence[int]) -> Measure:
     def statistics(case: Case) -> Records:
         for index, channel in enumerate(case.channels):
             if case.random and case.members is not None:
-                truth = torch.from_numpy(case.analysis(channel.name))
-                found = probabilistic_statistics(case.members[:, :, index].cpu(), truth, regions)
+                found = probabilistic_statistics(case.members[:, :, index], case.truth[:, index], regions)
                 yield (
                     Subject("probabilistic", channel.name, channel.variable.units, case.leads, regions.names),
-                    found.numpy(),
+                    found.cpu().numpy(),
                 )
 
     return statistics

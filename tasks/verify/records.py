@@ -1,7 +1,7 @@
 """The statistics of each start, kept in a file for every few weeks. Any set of starts can then be scored again."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import safetensors.numpy
@@ -38,9 +38,9 @@ def _file(number: int) -> str:
 class RecordWriter:
     """Holds one chunk in memory. `done` is the last start that is fully recorded."""
 
-    def __init__(self, output: Output, checkpoints: Checkpoints, period: Period) -> None:
+    def __init__(self, output: Output, checkpoints: Checkpoints, period: Period, first: int = 0) -> None:
         self.output, self.checkpoints, self.chunks = output, checkpoints, chunks_of(period)
-        self.number, self.done = 0, -np.inf
+        self.number, self.done = first, -np.inf
         self._chunk: Chunk = {}
         self._offered: dict[str, list[int]] = {}
 
@@ -82,6 +82,18 @@ class RecordWriter:
         self._chunk = {_subject(key): records.numpy().copy() for key, records in tensors.items()}
         self.output.written = notes["written"]
         return True
+
+
+def gather(parts: Sequence[Output], output: Output) -> None:
+    """Write what one writer of all their chunks would have."""
+    offered: dict[str, set[int]] = {}
+    for part in parts:
+        for key, leads in json.loads(part.read(_INDEX)):
+            offered.setdefault(key, set()).update(leads)
+        for name in part.names():
+            if name != _INDEX:
+                output.write(name, part.read(name))
+    output.write(_INDEX, canonical_json([(key, sorted(offered[key])) for key in sorted(offered)]).encode())
 
 
 class RecordReader:

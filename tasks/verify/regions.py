@@ -37,8 +37,30 @@ class Regions:
                 )
         self.names = tuple(members)
         down, across = (torch.from_numpy(np.stack(axis, axis=1)) for axis in zip(*members.values(), strict=True))
-        self._rows, self._cols = down * torch.from_numpy(grid.latitude_weights())[:, None], across.float()
+        self._weights = {down.device: (down * torch.from_numpy(grid.latitude_weights())[:, None], across.float())}
+        self._whole_rows = bool(across.all())
+
+    def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The weights (rows, regions) and (cols, regions)."""
+        if device not in self._weights:
+            rows, cols = self._weights[torch.device("cpu")]
+            self._weights[device] = rows.to(device), cols.to(device)
+        return self._weights[device]
+
+    def sizes(self, device: torch.device) -> Tensor:
+        """The `sums` of a field of ones."""
+        rows, cols = self._on(device)
+        return rows.sum(dim=0) * cols.sum(dim=0)
 
     def sums(self, fields: Tensor) -> Tensor:
-        """(..., rows, cols) to (..., regions), in float64."""
-        return ((fields.float() @ self._cols).double() * self._rows).sum(dim=-2)
+        """(..., rows, cols) to (..., regions), in float64 on the fields' device."""
+        rows, cols = self._on(fields.device)
+        along = fields.float().sum(dim=-1, keepdim=True) if self._whole_rows else fields.float() @ cols
+        return (along.double() * rows).sum(dim=-2)
+
+    def square_sums(self, fields: Tensor) -> Tensor:
+        """The `sums` of their squares."""
+        if not self._whole_rows:
+            return self.sums(fields**2)
+        norms = torch.linalg.vector_norm(fields, dim=-1, keepdim=True)
+        return (norms.double() ** 2 * self._on(fields.device)[0]).sum(dim=-2)

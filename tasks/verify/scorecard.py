@@ -15,7 +15,7 @@ from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.observations.spreadsheets import as_text, csv_bytes, read_csv_bytes
-from baguan.tasks.statistics.stage import Climatologies
+from baguan.tasks.statistics.normals import Climatologies
 from baguan.tasks.verify import bootstrap
 from baguan.tasks.verify.cases import Metrics, Subject
 from baguan.tasks.verify.common_sample import common_records

@@ -1,50 +1,72 @@
 """The evaluation of one model: its forecasts are measured as they are made, and only statistics are kept."""
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from torch import Tensor
 
 from baguan.models.forcing import boundary_mask
-from baguan.models.pieces import pieces_of
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import format_time
 from baguan.storage.series import Series, hold_within
+from baguan.tasks.core.devices import choose_device, spare_bytes
 from baguan.tasks.core.interruption import stop_point, stoppable
 from baguan.tasks.core.jobs import Cost
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.experiment import ExperimentJob
+from baguan.tasks.ingest.stage import partition_unit
 from baguan.tasks.model.routes import mean_of
 from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.verify.cases import Case
+from baguan.tasks.verify.examples import EXAMPLE, PLUME, Example
 from baguan.tasks.verify.predictors import Predictor
-from baguan.tasks.verify.records import START_EVERY_HOURS, RecordWriter
+from baguan.tasks.verify.records import START_EVERY_HOURS, RecordWriter, chunks_of, gather
+from baguan.tasks.verify.references import References
 from baguan.tasks.verify.verification import Verification
 
-_EXAMPLE, _EXAMPLE_LEAD = "example.safetensors", 24
-_PLUME = "plume.safetensors"
-_BATCH_BYTES, _MOST_STARTS_AT_ONCE = 8e6, 32
+# The bytes of the states that are forecast as one batch.
+_CPU_BATCH_BYTES, _GPU_BATCH_BYTES = 8e6, 128e6
+_MOST_STARTS_AT_ONCE, _MOST_SIDE_BY_SIDE = 32, 16
 # Of one start, lead, channel and region, with a share for extremes and spectra.
 _RECORD_BYTES = 48
 EVALUATION_KEYS = ("variables", "periods.test", "evaluate", "baguan.members", "baguan.extra_steps")
 
 
 class ScoreJob(ExperimentJob):
-    """Forecasts start at 00 and 12 UTC. A lead is scored for every start whose valid time is in the period."""
+    """Forecasts start at 00 and 12 UTC. A lead is scored for every start whose valid time is in the period.
+
+    On a large grid each `chunk` of starts is a job of its own, and the model's job gathers their records.
+    """
 
     setting_keys = EVALUATION_KEYS
 
-    def __init__(self, predictor: Predictor, statistics: Statistics, verification: Verification) -> None:
-        super().__init__(statistics.experiment, Stage.EVALUATE, predictor.name)
-        self.predictor, self.statistics = predictor, statistics
+    def __init__(
+        self, predictor: Predictor, statistics: Statistics, verification: Verification, chunk: int | None = None
+    ) -> None:
+        first = "" if chunk is None else f".{format_time(chunks_of(verification.period)[chunk][0])}"
+        super().__init__(statistics.experiment, Stage.EVALUATE, predictor.name + first)
+        self.predictor, self.statistics, self.chunk = predictor, statistics, chunk
         self.verification, self.period = verification, verification.period
         self.leads = predictor.leads(verification.leads)
         # Records span all leads, so that those of a model with only some line up with the others'.
         self.recorded = self.leads if self.leads == [0] else verification.leads
+
+    @cached_property
+    def parts(self) -> list["ScoreJob"]:
+        count = len(chunks_of(self.period))
+        if self.chunk is not None or count == 1 or partition_unit(self.experiment.grid) == "Y":
+            return []
+        return [ScoreJob(self.predictor, self.statistics, self.verification, chunk) for chunk in range(count)]
+
+    def _own_starts(self) -> np.ndarray:
+        return self.period.times(START_EVERY_HOURS) if self.chunk is None else chunks_of(self.period)[self.chunk]
 
     def _truth(self) -> Series:
         return self.predictor.truth(self.verification.analyses(self.statistics), self.period)
@@ -57,13 +79,14 @@ class ScoreJob(ExperimentJob):
             "period": str(self.period),
             "leads": [self.leads, self.recorded],
             **self.verification.inputs(self.leads, self.predictor.tracked),
+            **({} if self.chunk is None else {"chunk": self.chunk}),
         }
 
     def cost(self) -> Cost:
         experiment = self.experiment
         verification = self.verification
-        starts = len(self.period.times(START_EVERY_HOURS))
-        cost = self.predictor.cost(starts, self.leads[-1])
+        starts = len(self._own_starts())
+        cost = Cost() if self.parts else self.predictor.cost(starts, self.leads[-1])
         cost.kept = (
             _RECORD_BYTES * starts * len(self.recorded) * len(experiment.channels) * len(verification.regions.names)
         )
@@ -75,28 +98,43 @@ class ScoreJob(ExperimentJob):
         starts = starts[np.any([truth.has(starts + lead) for lead in self.leads], axis=0)]
         if not len(starts):
             raise BaguanError(
-                f"`periods.{self.verification.settings.period}` has no 00 or 12 UTC start of `{self.subject}` "
+                f"`periods.{self.verification.settings.period}` has no 00 or 12 UTC start of "
+                f"`{self.predictor.name}` "
                 "with a later time to verify it at. Make it longer."
             )
         return starts
 
     def build(self, reporter: Reporter) -> None:
-        channels = self.predictor.channels(self.period)
-        truth = replace(self._truth(), channels=channels)
-        writer, starts = RecordWriter(self.output, self.checkpoints, self.period), self._starts(truth)
+        if not self.parts:
+            self._score(reporter)
+            return
+        for part in self.parts:
+            part.run(reporter)
+        gather([part.output for part in self.parts], self.output)
+
+    def _score(self, reporter: Reporter) -> None:
+        truth = replace(self._truth(), channels=self.predictor.channels(self.period))
+        starts, runtime = self._starts(truth), self.experiment.runtime
+        example = Example(self.output, self.verification.pictured, truth, starts, self.leads)
+        starts, span = np.intersect1d(starts, self._own_starts()), self._own_starts()[[0, -1]]
+        truth = replace(
+            truth, times=truth.times[(truth.times >= span[0]) & (truth.times <= span[1] + self.leads[-1])]
+        )
+        writer = RecordWriter(self.output, self.checkpoints, self.period, self.chunk or 0)
         if writer.resume(reporter.warn):
             reporter.info(f"Resumed after {(starts <= writer.done).sum()} of {len(starts)} starts.")
-        measure = self._measurer(truth, starts, writer)
-        at_once = int(np.clip(_BATCH_BYTES // truth.state_bytes, 1, _MOST_STARTS_AT_ONCE))
+        measure = self._measurer(truth, writer, example)
+        at_once, side_by_side = self._batching(truth.state_bytes)
 
         def work() -> None:
             saved_at = time.monotonic()
-            for chunk in writer.chunks[writer.number :]:
+            for chunk in writer.chunks[writer.number : None if self.chunk is None else self.chunk + 1]:
                 rest = np.intersect1d(starts[starts > writer.done], chunk)
-                for first in range(0, len(rest), at_once):
-                    measure(batch := rest[first : first + at_once])
-                    writer.done = int(batch[-1])
-                    if time.monotonic() - saved_at >= self.experiment.runtime.checkpoint_seconds:
+                batches = [rest[first : first + at_once] for first in range(0, len(rest), at_once)]
+                for first in range(0, len(batches), side_by_side):
+                    measure(group := batches[first : first + side_by_side])
+                    writer.done = int(group[-1][-1])
+                    if time.monotonic() - saved_at >= runtime.checkpoint_seconds:
                         writer.save()
                         saved_at = time.monotonic()
                     reporter.progress(int((starts <= writer.done).sum()), len(starts))
@@ -105,75 +143,81 @@ class ScoreJob(ExperimentJob):
 
         stoppable(work, writer.save)
 
-    def _measurer(self, truth: Series, starts: np.ndarray, writer: RecordWriter) -> Callable[[np.ndarray], None]:
-        budget, channels = self.experiment.runtime.memory_gb * 1e9, truth.channels
-        statistics = replace(self.statistics, jobs=[job for job in self.statistics.jobs if job.channel in channels])
-        hold_within([truth], budget)
-        climatology, valid = self.verification.climatology(statistics), statistics.all_valid()
-        valid &= ~boundary_mask(self.experiment.grid.shape, self.verification.boundary_width).numpy()
-        predict = self.predictor.prepare(self.period, self.leads, truth, climatology)
-        measures = self.verification.measures(self.leads, self.predictor.tracked, self.predictor.families)
-        verified = [lead for lead in self.leads if truth.has(starts + lead).any()]
-        pictured_lead = max((lead for lead in verified if lead <= _EXAMPLE_LEAD), default=verified[0])
-        pictured_start = starts[truth.has(starts + pictured_lead)][0]
+    def _batching(self, state_bytes: int) -> tuple[int, int]:
+        """The starts of a batch, and how many batches advance side by side. Only single starts gain by that."""
+        runtime = self.experiment.runtime
+        budget = _GPU_BATCH_BYTES if choose_device(runtime).type == "cuda" else _CPU_BATCH_BYTES
+        at_once = int(np.clip(budget // state_bytes, 1, _MOST_STARTS_AT_ONCE))
+        if at_once > 1 or len(self.leads) == 1:
+            return at_once, 1
+        fitting = spare_bytes(runtime) // (self.predictor.states_kept * state_bytes)
+        return 1, int(np.clip(fitting, 1, _MOST_SIDE_BY_SIDE))
 
-        def measure(batch: np.ndarray) -> None:
-            forecasts, plume = predict(batch), dict[str, np.ndarray]()
-            for lead in self.leads:
+    def _measurer(
+        self, truth: Series, writer: RecordWriter, example: Example
+    ) -> Callable[[list[np.ndarray]], None]:
+        runtime, channels, predictor = self.experiment.runtime, truth.channels, self.predictor
+        statistics = replace(self.statistics, jobs=[job for job in self.statistics.jobs if job.channel in channels])
+        hold_within([truth], runtime.memory_gb * 1e9)
+        valid, device = statistics.all_valid(), choose_device(runtime)
+        valid &= ~boundary_mask(self.experiment.grid.shape, self.verification.boundary_width).numpy()
+        references = References(truth, self.verification.climatology(statistics), valid, device)
+        predict = predictor.prepare(self.period, self.leads, truth, references.normal)
+        measures = self.verification.measures(self.leads, predictor.tracked, predictor.families)
+
+        def record(batch: np.ndarray, lead: int, states: Tensor | None) -> None:
+            if states is None or not (known := truth.has(batch + lead)).any():
+                return
+            states = states.to(device)
+            members, states = (states, mean_of(states)) if states.ndim == 5 else (None, states)
+            against = (*references.at(batch + lead), members, predictor.random)
+            case = Case(batch, lead, tuple(self.recorded), channels, states, valid, *against)
+            self._require_finite(case)
+            for subject, records in (pair for one in measures for pair in one(case)):
+                writer.add(subject, batch[known], lead, records[known])
+            example.offer(case)
+
+        def measure(batches: list[np.ndarray]) -> None:
+            """In the order of valid time, so that its analysis and climatology are read once for all batches."""
+            leads = [[lead for lead in self.leads if truth.has(batch + lead).any()] for batch in batches]
+            steps = sorted(
+                (batch[0] + lead, index, lead)
+                for index, batch in enumerate(batches)
+                for lead in self.leads
+                if lead <= leads[index][-1]
+            )
+            verified = {time: batches[index] + lead for time, index, lead in steps if lead in leads[index]}
+            following = dict(itertools.pairwise(verified))
+            forecasts: dict[int, Iterator[Tensor | None]] = {}
+            for valid_time, index, lead in steps:
                 stop_point()
-                if not any(truth.has(batch + later).any() for later in self.leads if later >= lead):
-                    return
-                states, known = next(forecasts), truth.has(batch + lead)
-                if states is None or not known.any():
-                    continue
-                members, states = (states, mean_of(states)) if states.ndim == 5 else (None, states)
-                times = np.where(known, batch + lead, batch[known][0] + lead)
-                sources = (truth.read, climatology, members, self.predictor.random)
-                case = Case(batch, lead, tuple(self.recorded), channels, states, valid, times, *sources)
-                self._require_finite(case)
-                for subject, records in (pair for one in measures for pair in one(case)):
-                    writer.add(subject, batch[known], lead, records[known])
-                if lead == pictured_lead and pictured_start in batch:
-                    self._keep_example(case, int(np.searchsorted(batch, pictured_start)))
-                if case.random and pictured_start in batch and truth.has([pictured_start + lead])[0]:
-                    self._extend_plume(case, int(np.searchsorted(batch, pictured_start)), plume)
-                del states, members, sources, case
+                if valid_time in verified:
+                    references.at(verified[valid_time])
+                if valid_time in following:
+                    references.expect(verified[following[valid_time]])
+                if index not in forecasts:
+                    forecasts[index] = predict(batches[index])
+                record(batches[index], lead, next(forecasts[index]))
+                if lead == leads[index][-1]:
+                    del forecasts[index]
 
         return measure
 
     def _require_finite(self, case: Case) -> None:
-        for piece in () if self.predictor.has_holes else pieces_of(len(case.channels), case.states[:, 0].numel()):
-            if not (np.isfinite(case.states[:, piece].cpu().numpy()) | ~case.valid[piece]).all():
+        if self.predictor.has_holes:
+            return
+        for index in (~case.states.sum(dim=(0, 2, 3)).isfinite()).nonzero().flatten().tolist():
+            if not (np.isfinite(case.states[:, index].cpu().numpy()) | ~case.valid[index]).all():
                 raise BaguanError(
-                    f"`{self.subject}` gave non-finite values for {format_time(case.starts[0] + case.lead)} or "
-                    "soon after. Retrain it with a lower learning rate."
+                    f"`{self.predictor.name}` gave non-finite values for {format_time(case.starts[0] + case.lead)} "
+                    "or soon after. Retrain it with a lower learning rate."
                 )
 
-    def _keep_example(self, case: Case, row: int) -> None:
-        fields = {name: case.forecast(name)[row] for name in self.verification.pictured if name in case}
-        moment = {"start and lead": np.array([case.starts[row], case.lead])}
-        self.output.write(_EXAMPLE, safetensors.numpy.save(fields | moment))
-
-    def _extend_plume(self, case: Case, row: int, plume: dict[str, np.ndarray]) -> None:
-        """At the valid point nearest the middle, a row for each lead: the lead, the analysis and the members."""
-        assert case.members is not None
-        for name in self.verification.pictured:
-            points = np.argwhere(case.valid[index := case.index(name)])
-            down, across = points[((points - np.array(case.valid.shape[1:]) // 2) ** 2).sum(axis=1).argmin()]
-            values = [
-                case.lead,
-                case.analysis(name)[row, down, across],
-                *case.members[:, row, index, down, across].tolist(),
-            ]
-            plume[name] = np.array([*plume.get(name, ()), values])
-            plume[f"{name} place"] = np.array([case.starts[row], down, across])
-        self.output.write(_PLUME, safetensors.numpy.save(plume))
-
     def plume(self) -> dict[str, np.ndarray]:
-        return safetensors.numpy.load(self.output.read(_PLUME))
+        return safetensors.numpy.load(self.output.read(PLUME))
 
     def example(self) -> tuple[int, int, dict[str, np.ndarray]]:
         """The first start that could be verified a day ahead, that lead, and the pictured fields."""
-        fields = safetensors.numpy.load(self.output.read(_EXAMPLE))
+        fields = safetensors.numpy.load(self.output.read(EXAMPLE))
         start, lead = fields.pop("start and lead").tolist()
         return start, lead, fields

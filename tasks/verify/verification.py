@@ -12,7 +12,8 @@ from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.ingest.experiment import Experiment
 from baguan.tasks.observations.stage import BestTracksJob, StationsJob
-from baguan.tasks.statistics.stage import Climatologies, Statistics
+from baguan.tasks.statistics.normals import Climatologies
+from baguan.tasks.statistics.stage import Statistics
 from baguan.tasks.verify.cases import Measure, StatesAt
 from baguan.tasks.verify.cyclones import BestTracks, Cyclones
 from baguan.tasks.verify.extremes import PercentilesJob

@@ -99,7 +99,7 @@ def test_a_failing_rank_shows_its_own_exception_and_keeps_its_log(finished):
         "import os\n\n\ndef loss(prediction, target, weights):\n"
         "    return (prediction - target).abs().mean(dim=(1, 2, 3)) * (1 / (1 - int(os.environ['RANK'])))\n"
     )
-    changes = (f"forecaster.loss={finished.folder}/odd.py:loss", "runtime.ranks=2")
+    changes = ("forecaster.loss=odd:loss", "runtime.ranks=2")
     with pytest.raises(BaguanError, match=r"(?s)Rank 1 failed first.*ZeroDivisionError.*log is in"):
         finished.run(*changes, until=Stage.PRETRAIN)
     (log,) = finished.folder.glob("work/logs/pretrain/*/rank-1.log")

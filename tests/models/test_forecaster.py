@@ -8,7 +8,7 @@ from baguan.models.calendar import CalendarEmbedding
 from baguan.models.embedding import HierarchicalEmbedding
 from baguan.models.losses import state_mae, weighted_mae
 from baguan.models.speed import Speed, accelerate
-from baguan.models.swin import SwinBlock
+from baguan.models.swin import SwinBlock, Windows
 from baguan.storage.grid import Grid
 from baguan.tasks.config.loading import load_config
 from baguan.tasks.model.files import build_forecaster
@@ -195,3 +195,21 @@ def test_a_block_is_traced_as_one_graph(shifted, relative_bias):
     tokens, gains = torch.randn(2, 7, 9, 8), torch.rand(2, 2)
     traced = torch.compile(block.compute, fullgraph=True, backend="eager")
     torch.testing.assert_close(traced(tokens, gains), block(tokens, gains))
+
+
+@pytest.mark.parametrize(
+    ("grid", "periodic", "masked"), [((12, 16), True, 4), ((12, 16), False, 6), ((11, 16), True, 8)]
+)
+def test_only_the_windows_that_need_a_mask_get_one(monkeypatch, grid, periodic, masked):
+    block, tokens = awake(SwinBlock(8, 2, (4, 4), shifted=True, periodic=periodic)), torch.randn(2, *grid, 8)
+    attend, calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(query, *rest, attn_mask, scale):
+        calls.append((len(query) // 2, attn_mask is not None and not attn_mask.flatten(1).all(dim=1).any()))
+        return attend(query, *rest, attn_mask=attn_mask, scale=scale)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    apart = block(tokens)
+    assert calls == [(masked, True), (12 - masked, False)]
+    monkeypatch.setattr(Windows, "masked", lambda _: list(range(12)))
+    torch.testing.assert_close(apart, block(tokens))

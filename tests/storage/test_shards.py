@@ -4,6 +4,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baguan.storage import shards
 from baguan.storage.archive import Archive, Origin
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
@@ -41,7 +42,7 @@ def test_a_window_reads_only_its_tiles(tmp_path, monkeypatch):
     archive, time = Archive(Folder(str(tmp_path)), Grid.whole_globe(0.25), 6, {}), parse_time("2020")
     archive.declare([Z_500], time)
     archive.write(Z_500, [time], np.random.default_rng(0).normal(size=(1, 721, 1440)), [Origin("", "")])
-    sizes, original = [], Folder.read_range
-    monkeypatch.setattr(Folder, "read_range", lambda *a: sizes.append(len(data := original(*a))) or data)
+    sizes, original = [], shards._unsealed
+    monkeypatch.setattr(shards, "_unsealed", lambda sealed: sizes.append(len(sealed)) or original(sealed))
     archive.read_window(Z_500, time, np.arange(100), np.arange(100))
     assert sum(sizes) == pytest.approx(sum(archive.data.sizes().values()) / 18, rel=0.3)

@@ -52,7 +52,15 @@ def waves(pipeline: Pipeline, stage: Stage) -> Waves:
     card = pipeline.scorecard
     scored = [job for one in (card, *card.others) for job in one.scored]
     errors = [job.predictor.errors for job in scored if isinstance(job.predictor, Dressed)]
-    return [[*pipeline.verification.percentiles.values(), *errors], [*scored, card.analysis], card.others, [card]]
+    # Once a model's records are gathered, its parts are of no more use, and `clean` may take them.
+    parts = [part for job in scored if job.parts and job.state() != "done" for part in job.parts]
+    return [
+        [*pipeline.verification.percentiles.values(), *errors],
+        parts,
+        [*scored, card.analysis],
+        card.others,
+        [card],
+    ]
 
 
 def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:

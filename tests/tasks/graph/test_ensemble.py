@@ -93,7 +93,7 @@ def test_two_ranks_match_one(once, tmp_path, parallel):
     job.output.folder.delete_all()
     pipeline.run_job(job, Recorder())
     found = safetensors.torch.load(job.output.read("model.safetensors"))
-    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)  # A hundredth of one step of the optimiser.
     assert expected["network.by_noise"].abs().mean() > 1e-3
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 from collections import Counter, namedtuple
 
@@ -5,9 +6,11 @@ import pytest
 from tiny import Recorder
 
 from baguan.flows.server.connection import database_folder
+from baguan.storage.archive import Archive
 from baguan.storage.errors import BaguanError
 from baguan.tasks.config.loading import load_config
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.findings import adopt, findings_for
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.graph.plan import plan_of, preflight
 
@@ -74,3 +77,12 @@ def test_prefects_database_is_kept_off_network_file_systems(tmp_path, monkeypatc
     assert database_folder(tmp_path / "disk") == tmp_path / "disk"
     moved = database_folder(tmp_path / "home/me/.prefect")
     assert moved.parent == tmp_path and moved.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_rank_that_is_given_the_findings_looks_at_no_shard(finished, monkeypatch):
+    parent, rank = finished.pipeline().recipe, finished.pipeline().recipe
+    adopt(json.loads(json.dumps(findings_for(parent.final, parent))), rank)
+    expected = parent.final.output.manifest()["files"]
+    parent.final.output.folder.delete_all()
+    monkeypatch.delattr(Archive, "stored")
+    assert rank.final.run(Recorder()) and parent.final.output.manifest()["files"] == expected

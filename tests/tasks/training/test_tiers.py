@@ -1,5 +1,6 @@
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +96,28 @@ def test_two_week_means_are_served_from_the_ssd(finished_once, tmp_path):
     analyses = statistics.experiment.real(Period.parse(["2024-01-01/2024-01-16"]))
     means = Fortnights.of(statistics, analyses)
     expected = means.read(means.times)
-    means.ssd = stage_on_ssd([means], SsdSettings(path=str(tmp_path), gb=1), Ranks(), Recorder())
+    means.ssd = stage_on_ssd(
+        [means], SsdSettings(path=str(tmp_path), gb=1), means.archive.folder, Ranks(), Recorder()
+    )
     np.testing.assert_array_equal(means.read(means.times), expected)
     assert (means.ssd.hits, means.ssd.misses) == (len(means), 0) and len(means) > 1
+
+
+@pytest.mark.parametrize(
+    ("root_format", "temporary_format", "place"),
+    [("ext4", "ext4", "project/work"), ("lustre", "xfs", "temporary"), ("nfs4", "tmpfs", None)],
+)
+def test_by_default_it_takes_half_the_room_of_a_local_disk(
+    finished, monkeypatch, root_format, temporary_format, place
+):
+    (temporary := finished.folder.parent / "temporary").mkdir()
+    mounts = {"/": "ext4", str(finished.folder): root_format, str(temporary): temporary_format}
+    partitions = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in mounts.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda **_: partitions)
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=21 * STATE_BYTES))
+    expected = trainings_of(finished.pipeline())[Stage.PRETRAIN].output.digest("model.safetensors")
+    assert retrain(finished, Stage.PRETRAIN, "runtime.ssd={}").output.digest("model.safetensors") == expected
+    copies = list(finished.folder.parent.glob("**/baguan-states*/node-0/*"))
+    assert [copy.parents[2] for copy in copies] == ([finished.folder.parent / place] * 10 if place else [])
+    assert all(copy.parents[1].stat().st_mode & 0o077 == 0 for copy in copies)

@@ -263,7 +263,9 @@ def test_stations_from_a_csv_and_from_meteostat_give_the_same_scores(finished, t
     assert finished.run(local, until=Stage.EVALUATE) == ["ingest stations"]
 
 
-def test_a_planted_cyclone_is_scored_by_storm_and_basin(finished):
+@pytest.mark.parametrize("batch_bytes", [1e9, 1], ids=["as one batch", "side by side"])
+def test_a_planted_cyclone_is_scored_by_storm_and_basin(finished, monkeypatch, batch_bytes):
+    monkeypatch.setattr("baguan.tasks.verify.stage._CPU_BATCH_BYTES", batch_bytes)
     times = pd.date_range(*PERIODS["test"][0].split("/"), freq="6h")[:10]
     best = pd.DataFrame(
         {

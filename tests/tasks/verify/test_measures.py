@@ -43,7 +43,7 @@ def fields():
 def test_errors_in_a_region_across_longitude_0_agree_with_the_scores_library(fields):
     regions = Regions(GLOBE, {"europe": (70, -20, 30, 50)})
     tensors = [torch.from_numpy(field) for field in fields]
-    sums = error_statistics(*tensors, torch.ones(GLOBE.shape, dtype=bool), regions).sum(dim=0).numpy()
+    sums = error_statistics(*tensors, regions).sum(dim=0).numpy()
     ours = {name: values[regions.names.index("europe")] for name, (values, _) in error_metrics(sums).items()}
     area = {"latitude": slice(70, 30), "longitude": [340, 350, 0, 10, 20, 30, 40, 50]}
     forecast, truth, normal = (labelled(field).astype(float).sel(area) for field in fields)
