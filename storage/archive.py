@@ -52,9 +52,12 @@ class Entry(NamedTuple):
 
 def _canonical(field: np.ndarray) -> np.ndarray:
     """Without -0.0, and with one bit pattern for NaN, so that equal values digest equal."""
-    if (lowest := field.min()) > 0:
-        return np.ascontiguousarray(field, np.float32)
-    field = np.add(field, np.float32(0), dtype=np.float32, order="C")
+    field = np.ascontiguousarray(field, np.float32)
+    lowest = field.min()
+    # As an integer, -0.0 is the lowest there is. Looking for it takes far less than a copy does.
+    if lowest > 0 or not (np.isnan(lowest) or field.view(np.int32).min() == -(2**31)):
+        return field
+    field = field + np.float32(0)
     if np.isnan(lowest):
         field[np.isnan(field)] = np.nan
     return field

@@ -56,10 +56,21 @@ class ShardCodec:
         rows, cols = self.tile
         return slice(down * rows, (down + 1) * rows), slice(across * cols, (across + 1) * cols)
 
-    def encode(self, fields: Mapping[int, np.ndarray]) -> bytes:
+    def encode(self, fields: Mapping[int, np.ndarray]) -> memoryview:
         """From float32 fields by their offset in the shard. The others read as NaN."""
-        index, parts, size = np.full((*self.counts, 2), _ABSENT, "<u8"), [], 0
+        index, size = np.full((*self.counts, 2), _ABSENT, "<u8"), 0
         chunk = np.empty((self.times_per_chunk, *self.tile), "<f4")
+        # Only the part that is written ever takes memory.
+        most = math.prod(self.counts) * (chunk.nbytes + blosc.MAX_OVERHEAD + 4) + index.nbytes + 4
+        content = np.empty(most, np.uint8).data
+
+        def append(data: bytes) -> int:
+            nonlocal size
+            for part in _sealed(data):
+                content[size : size + len(part)] = part
+                size += len(part)
+            return len(data) + 4
+
         for group in sorted({offset // self.times_per_chunk for offset in fields}):
             for down, across in np.ndindex(self.counts[1:]):
                 area = self._area(down, across)
@@ -68,10 +79,10 @@ class ShardCodec:
                     if tile.shape != self.tile:
                         place.fill(np.nan)
                     place[: tile.shape[0], : tile.shape[1]] = tile
-                parts += _sealed(blosc.compress(chunk, self.compressor.encode(), 1, blosc.BITSHUFFLE))
-                index[group, down, across] = size, len(parts[-2]) + 4
-                size += len(parts[-2]) + 4
-        return b"".join([*parts, *_sealed(index.tobytes())])
+                packed = blosc.compress(chunk, self.compressor.encode(), 1, blosc.BITSHUFFLE)
+                index[group, down, across] = size, append(packed)
+        append(index.tobytes())
+        return content[:size]
 
     def _chunks(
         self, read: ReadRange, keys: Iterable[tuple[int, ...]]
