@@ -1,9 +1,10 @@
 # A 0.1° model at a fraction of the paper's cost, from data that needs no account: ARCO-ERA5, and IFS analyses from
 # NCAR. It has the choices that paid in `small`. Their skill at this size is unproven: see docs/scale.md.
-# NCAR has no 1-hour accumulations, so ssrd, fdir and tp1h are left out.
+# NCAR has no 1-hour accumulations and no lake cover, so ssrd, fdir, tp1h and cl are left out.
 extends: paper
 root: baguan-open
 variables: [z, u, v, t, q, t2m, d2m, u10, v10, u100, v100, msl, sp, tcc, lcc, sst, tcw, tcwv, tp6h]
+statics: [lsm, z_surface, anor, isor, slt]
 coarse: {source: zarr, url: "gs://gcp-public-data-arco-era5/ar/full_37-1h-0p25deg-chunk-1.zarr-v3"}
 fine: {source: ncar, resolution: 0.1}
 

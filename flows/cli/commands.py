@@ -46,13 +46,13 @@ def _config(name: str, changes: list[str] | None) -> "Config":
     return load_config(name, changes or ())
 
 
-def _pipeline(name: str, changes: list[str] | None, read_only: bool = False) -> "Pipeline":
+def _pipeline(name: str, changes: list[str] | None, read_only: bool = False, offline: bool = False) -> "Pipeline":
     """Call it before any heavy import, so that a mistake in the config is refused at once."""
     config = _config(name, changes)
 
     from baguan.flows.launch.pipeline import ManagedPipeline
 
-    return ManagedPipeline(config, read_only=read_only)
+    return ManagedPipeline(config, read_only=read_only, offline=offline)
 
 
 def _terminal() -> "Terminal":
@@ -97,10 +97,13 @@ def run(
         pipeline = run_pipeline(loaded, stages, redo or (), terminal := _terminal())
 
     from baguan.tasks.graph.models import trained_model
-    from baguan.tasks.verify.scorecard import read_scores
+    from baguan.tasks.verify.scorecard import DIFFERENCES, read_scores
 
     if Stage.EVALUATE in stages:
-        terminal.show_scores(read_scores(pipeline.scorecard))
+        terminal.show_scores(scores := read_scores(pipeline.scorecard))
+        terminal.show_verdicts(
+            scores, read_scores(pipeline.scorecard, DIFFERENCES), list(loaded.evaluate.baselines)
+        )
     if Stage.ROLLOUT in stages:
         terminal.console.print(f"\nThe model's id is {trained_model(pipeline).id}.")
     terminal.show_outputs(pipeline.outputs(until))
@@ -131,44 +134,52 @@ def submit(
 
 
 @app.command()
-def plan(config: ConfigName, as_json: AsJson = False, changes: Changes = None) -> None:
-    """Show what is done, what would run and why, and what it will cost. Writes nothing."""
-    pipeline = _pipeline(config, changes, read_only=True)
+def plan(
+    config: ConfigName,
+    as_json: AsJson = False,
+    tasks: Annotated[bool, typer.Option("--tasks", help="List each task, not each stage.")] = False,
+    changes: Changes = None,
+) -> None:
+    """Show what a run will cost, what is done, and what would run and why. Writes and contacts nothing."""
+    pipeline = _pipeline(config, changes, read_only=True, offline=True)
 
     from baguan.tasks.graph.plan import plan_of
 
     if as_json:
         print(json.dumps(plan_of(pipeline), indent=2))
     else:
-        _terminal().show_plan(plan_of(pipeline))
+        _terminal().show_plan(plan_of(pipeline), tasks)
 
 
 @app.command()
 def doctor(
     config: ConfigName,
-    steps: Annotated[int, typer.Option(min=2, max=200, help="Of each training; the later half is timed.")] = 12,
+    steps: Annotated[
+        int, typer.Option(min=0, max=200, help="Of each training, or 0; the later half is timed.")
+    ] = 12,
+    fetch: Annotated[bool, typer.Option(help="Fetch one field from each service.")] = True,
     changes: Changes = None,
 ) -> None:
-    """Try a few steps of each stage at full size on simulated fields, and show their time and memory."""
+    """Try a few steps of each stage at full size on simulated fields, and one field from each service."""
     pipeline, terminal = _pipeline(config, changes, read_only=True), _terminal()
 
     from baguan.tasks.graph.doctor import Doctor
-    from baguan.tasks.graph.plan import preflight
+    from baguan.tasks.graph.downloads import try_sources
+    from baguan.tasks.graph.plan import check_machine
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the trial's files go.
     trials = []
     try:
-        for trial in Doctor(pipeline, type(pipeline), steps).examine(terminal):
+        for trial in Doctor(pipeline, type(pipeline), steps).examine(terminal) if steps else ():
             trials.append(trial)
     finally:
         if trials:
             terminal.show_trials(trials)
-    if pipeline.config.runtime.nodes > 1 and "SLURM_JOB_ID" not in os.environ:
-        pipeline.check(Stage.SYNTHESIS, terminal)
-        print("Every stage ran on this node. Run this in a Slurm job to have the nodes' memory checked too.")
-    else:
-        preflight(pipeline, list(Stage), terminal)
-        print("Every stage ran, and the config's sources, disk and memory pass their checks.")
+    if steps:
+        check_machine(pipeline, [stage for stage in Stage if not pipeline.obstacle(stage)], terminal)
+    for line in try_sources(pipeline, terminal) if fetch else ():
+        terminal.console.print(f"\n{line}")
+    terminal.console.print("\nAll that was tried works.")
 
 
 @app.command()
@@ -323,12 +334,17 @@ def promote(
 def init(
     area: Annotated[str, typer.Option(help="North/west/south/east in degrees, such as 56/2/46/18.")],
     out: Annotated[Path, typer.Option(help="The config to write.")] = Path("baguan.yaml"),
+    era5: Annotated[bool, typer.Option("--era5", help="A 0.25° model from ERA5 alone, as a first step.")] = False,
 ) -> None:
     """Write a commented config for an area, from the sources that you have keys for."""
-    from baguan.flows.cli.scaffold import write_config
+    from baguan.flows.cli.scaffold import first_step, write_config
+    from baguan.tasks.graph.downloads import downloads_of
 
-    write_config(area, out)
-    print(f"Wrote {out}. `baguan plan` shows what it will download and cost.")
+    write_config(area, out, era5)
+    print(f"Wrote {out}. `baguan plan` shows all that it will cost.\n")
+    _terminal().show_downloads(downloads := downloads_of(_pipeline(str(out), None, read_only=True, offline=True)))
+    if offer := first_step(area, out, downloads):
+        print(f"\n{offer}")
 
 
 @app.command()

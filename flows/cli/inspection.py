@@ -119,7 +119,12 @@ def _raw_variable(located: Sequence[tuple[RawFile, Field]], units: str) -> Itera
     fields, grids = [field for _, field in located], dict[str, None]()
     for geometry in dict.fromkeys(file.scan.geometries[field.geometry] for file, field in located):
         try:
-            grids[f"{geometry.own_grid}" + ", from a reduced grid" * bool(geometry.reduced_rows)] = None
+            kind = (
+                ", from a reduced grid"
+                if geometry.reduced_rows
+                else ", within a projected grid" * bool(geometry.mesh)
+            )
+            grids[f"{geometry.own_grid}{kind}"] = None
         except UnusableGrid as error:
             grids[str(error)] = None
     yield f"    grid    {'; '.join(grids)}"

@@ -1,11 +1,14 @@
 """`baguan init`: a first config for an area, from the sources that this user has. Nothing is contacted."""
 
 import math
+import shlex
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import torch
+from rich.filesize import decimal
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.folder import Folder
@@ -20,7 +23,7 @@ from baguan.tasks.ingest.source import SourceContext
 from baguan.tasks.ingest.sources import KINDS, open_source
 
 # The 0.25° and the 0.1° grid share a point every half degree.
-_SHARED_DEGREES, _FINE_DEGREES = 0.5, 0.1
+_SHARED_DEGREES, _COARSE_DEGREES, _FINE_DEGREES = 0.5, 0.25, 0.1
 _WIDEST_BOUNDARY = 8
 # By then every source has all of the year before.
 _HOURS_TO_PUBLISH = 14 * 24
@@ -54,7 +57,8 @@ def aligned(area: Area) -> Area:
     )
 
 
-def write_config(area: str, path: Path) -> None:
+def write_config(area: str, path: Path, era5: bool = False) -> None:
+    """With `era5`, for a model on ERA5's grid. Its archive is the coarse one of the config without."""
     given = checked(SourceSettings, "`--area`", area=area.replace(",", "/")).area
     assert given is not None
     if path.exists():
@@ -64,7 +68,7 @@ def write_config(area: str, path: Path) -> None:
         raise BaguanError(
             f"The area {area} is under a degree across, which leaves nothing to learn from. Widen it."
         )
-    points = min(span(edges), edges[0] - edges[2]) / _FINE_DEGREES
+    points = min(span(edges), edges[0] - edges[2]) / (_COARSE_DEGREES if era5 else _FINE_DEGREES)
     template = resources.files("baguan.deployments").joinpath("first-config.yaml.jinja").read_text(encoding="utf-8")
     text = jinja2.Template(
         template, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
@@ -75,6 +79,19 @@ def write_config(area: str, path: Path) -> None:
         mars=_has_key("mars"),
         gpu=torch.cuda.is_available(),
         test=test,
+        era5=era5,
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
+
+
+def first_step(area: str, path: Path, downloads: list[dict[str, Any]]) -> str | None:
+    """The offer to begin with ERA5 alone, if the config has more."""
+    if (coarse := next((one for one in downloads if one["role"] == "coarse"), None)) is None:
+        return None
+    command = shlex.join(["baguan", "init", f"--area={area}", "--era5", "--out", str(path.with_name("era5.yaml"))])
+    return (
+        f"A good first step is a 0.25° model from ERA5 alone, about {decimal(coarse['bytes'])}. "
+        f"{path} then uses the "
+        f"same download.\n  {command}"
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime as dt
+import itertools
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -118,6 +119,13 @@ class Terminal(Reporter):
         if (scores.boundary != "none").any():
             self.console.print(BEST_CASE_NOTE)
 
+    def show_verdicts(self, scores: "pd.DataFrame", differences: "pd.DataFrame", baselines: list[str]) -> None:
+        from baguan.tasks.report import verdicts
+
+        self.console.print(f"\n{verdicts.heading(differences)}")
+        for name, text, outcome in verdicts.verdicts(scores, differences, baselines):
+            self.console.print(f"{name:<10} {text}", style={"better": "green", "worse": "red"}.get(outcome))
+
     def show_study(self, section: dict[str, Any], simulated: bool) -> None:
         self.console.print(f"\n{section['question']} {section['note']}" + " The data is SIMULATED." * simulated)
         for title, header, rows in section["tables"]:
@@ -168,19 +176,43 @@ class Terminal(Reporter):
         for row in rows:
             self.console.print("  ".join(map(str.ljust, row, widths)).rstrip())
 
-    def show_plan(self, plan: dict[str, Any]) -> None:
-        for task in plan["tasks"]:
-            self.console.print(f"{task['state']:<10}", style=_STYLES.get(task["state"]), end=" ")
-            self.console.print(task["name"], end=": " if task["reason"] else "")
-            self.console.print(task["reason"] or "", style="dim")
-        done = sum(task["state"] == "done" for task in plan["tasks"])
-        self.console.print(f"\n{done} of {len(plan['tasks'])} tasks are done.")
-        if any(task["state"] == "done" and task["reason"] for task in plan["tasks"]):
+    def show_downloads(self, downloads: list[dict[str, Any]]) -> None:
+        if not downloads:
+            self.console.print("Nothing is left to download.")
+            return
+        self.console.print(f"{'To download':<24}{'Size':>10}{'Requests':>12}{'Hours':>10}  (at an assumed pace)")
+        for one in downloads:
+            name, hours = f"{one['role']} ({one['source']})", f"{one['hours']:,.{_places(one['hours'])}f}"
+            self.console.print(f"  {name:<22}{decimal(one['bytes']):>10}{one['requests']:>12,}{hours:>10}")
+        most = max(downloads, key=lambda one: one["largest"]["bytes"])
+        variable, size, advice = most["largest"].values()
+        self.console.print(
+            f"The largest item is {variable} from {most['role']}, with {decimal(size)}. To shrink it, drop it from "
+            f"`variables` or shorten `periods`{'; ' * bool(advice)}{advice}."
+        )
+
+    def _show_tasks(self, tasks: list[dict[str, Any]], each: bool) -> None:
+        """Unless it is for `each`, a stage's line explains the first of its tasks that has a reason."""
+        for name, group in itertools.groupby(tasks, lambda task: task["name" if each else "stage"]):
+            own = list(group)
+            states = [task["state"] for task in own]
+            state = states[0] if len(set(states)) == 1 else "partial"
+            count = f", {states.count('done')} of {len(own)} done" * (len(own) > 1)
+            reasons = (task for task in sorted(own, key=lambda task: task["state"] == "done") if task["reason"])
+            why = next((f"{task['name']}: " * (task["name"] != name) + task["reason"] for task in reasons), "")
+            self.console.print(f"{state:<10}", style=_STYLES.get(state), end=" ")
+            self.console.print(name + count, end=": " if why else "")
+            self.console.print(why, style="dim")
+        done = sum(task["state"] == "done" for task in tasks)
+        self.console.print(f"\n{done} of {len(tasks)} tasks are done." + " `--tasks` lists each." * (not each))
+        if any(task["state"] == "done" and task["reason"] for task in tasks):
             self.console.print("What other code made is kept. `baguan run --redo STAGE` makes a stage again.")
+
+    def show_plan(self, plan: dict[str, Any], each_task: bool) -> None:
+        self.show_downloads(plan["downloads"])
         costs = plan["estimates"]
         self.console.print(
             f"\nEstimates\n"
-            f"  to download  {decimal(costs['transfer_bytes'])}\n"
             f"  root         {decimal(costs['disk_bytes']['root'])} in all, "
             f"{decimal(costs['root_bytes_to_write'])} to write\n"
             f"  scratch      {decimal(costs['disk_bytes']['scratch'])}\n"
@@ -196,4 +228,6 @@ class Terminal(Reporter):
                 "  "
                 f"{stage:<13}{hours['gpu']:<12,.{_places(hours['gpu'])}f}{hours['cpu']:,.{_places(hours['cpu'])}f}"
             )
+        self.console.print()
+        self._show_tasks(plan["tasks"], each_task)
         self.show_outputs(plan["outputs"])

@@ -106,17 +106,18 @@ def operations(folder: Folder) -> str:
     lines += [f"**Missed:** {', '.join(missed[-10:])}."] if missed else []
     scores = read_operational_scores(folder).query("metric == 'rmse' and lead_hours in (6, 24, 48, 72, 120)")
     recent = scores[scores.start.isin(sorted(set(scores.start))[-_RECENT_FORECASTS:])]
+    baselines = [name for name in recent.model.unique() if name not in ("forecaster", "persistence")]
     rows = [
         [
             name,
             units,
             f"{lead} h",
             own.start.nunique(),
-            *(rounded(own[own.model == model].value.mean()) for model in ("forecaster", "persistence")),
+            *(rounded(own[own.model == model].value.mean()) for model in ("forecaster", "persistence", *baselines)),
         ]
         for (name, units, lead), own in recent.groupby(["variable", "units", "lead_hours"])
     ]
-    header = ["Variable", "Units", "Lead", "Forecasts", "RMSE", "Persistence"]
+    header = ["Variable", "Units", "Lead", "Forecasts", "RMSE", "Persistence", *baselines]
     return "\n\n".join([*lines, _table(header, rows)] if rows else lines)
 
 

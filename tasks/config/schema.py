@@ -39,7 +39,7 @@ from baguan.tasks.verify.settings import EvaluateSettings
 _LATEST = Period.parse(["2199"]).spans[0][1]
 _NOT_OF_THE_MODEL = {"root", "scratch", "start_from", "runtime", "operations", "refresh", "studies", "names"}
 _PLACES = {"extends", "root", "scratch", "start_from"}
-_PRIVATE = {"paths", "path", "url", "mirror", "secret", "locations", "cyclones"}
+_PRIVATE = {"paths", "path", "url", "mirror", "subsets", "secret", "locations", "cyclones"}
 
 
 def _shareable(section: Any) -> Any:

@@ -12,13 +12,14 @@ from baguan.storage.grid import Grid
 from baguan.storage.periods import format_time
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.settings import Runtime
-from baguan.tasks.forecast.initial import InitialConditions, NotPublished, onto
+from baguan.tasks.forecast.initial import InitialConditions, NotPublished
 from baguan.tasks.forecast.settings import DrivingModelSettings, ForecastFilesSettings
 from baguan.tasks.ingest.forecast_files import ForecastFiles, reading_grid
 from baguan.tasks.ingest.geometry import Geometry
 from baguan.tasks.ingest.inventory import Inventory
+from baguan.tasks.ingest.past_forecasts import covering
 from baguan.tasks.ingest.regrid import Regridder
-from baguan.tasks.ingest.services.opendata import OpenDataForecast
+from baguan.tasks.ingest.services.opendata import OpenDataForecast, longest_lead
 from baguan.tasks.ingest.settings import FilesSettings, OpenDataSettings
 from baguan.tasks.ingest.stage import wanted_fields
 from baguan.tasks.ingest.user_files import matching
@@ -27,9 +28,6 @@ from baguan.tasks.model.fitness import Fitness
 from baguan.tasks.model.holes import completed, interpolated_with_holes
 from baguan.tasks.model.rollout import input_hours
 from baguan.tasks.model.routes import mean_of
-
-# The last step of IFS forecasts from 00 and 12 UTC, and of those in between.
-_OPEN_DATA_HOURS = {0: 360, 6: 144}
 
 
 def default_driver(initial: Any) -> Any:
@@ -109,7 +107,7 @@ class Boundary:
             self._from_files(driver, states)
             return states, "a forecast from files"
         self._from_open_data(driver, states)
-        return states, "the IFS forecast of ECMWF open data"
+        return states, f"the {driver.model.upper()} forecast of ECMWF open data"
 
     def _read(self, inventory: Inventory, wanted: dict[Any, Any], states: np.ndarray, what: str) -> None:
         for channel, times in wanted.items():
@@ -136,7 +134,7 @@ class Boundary:
         self._read(inventory, dict.fromkeys(self.conditions.inputs, self.times), states, forecasts.subject)
 
     def _from_open_data(self, settings: OpenDataSettings, states: np.ndarray) -> None:
-        if self.times[-1] - self.start > (last := _OPEN_DATA_HOURS.get(self.start % 12, 0)) or any(
+        if self.times[-1] - self.start > (last := longest_lead(settings.model, self.start)) or any(
             t % 6 for t in self.times
         ):
             raise BaguanError(
@@ -145,7 +143,9 @@ class Boundary:
             )
         wanted = wanted_fields(self.conditions.inputs, np.array(self.times))
         context = replace(self.conditions.writable, role="boundary", wanted=wanted, refreshing=True)
-        source = OpenDataForecast(onto(settings, self.conditions.grid), context, self.start)
+        source = OpenDataForecast(
+            covering(settings, self.conditions.grid, settings.model == "aifs"), context, self.start
+        )
         if lacking := [channel.name for channel in wanted if not source.offers(channel)]:
             raise BaguanError(
                 f"Open data has no {', '.join(lacking)} for the boundary. Choose another `boundary.forecasts`."

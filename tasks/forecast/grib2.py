@@ -1,4 +1,4 @@
-"""A forecast as GRIB 2, in ECMWF's parameter tables."""
+"""A forecast as GRIB 2, with the WMO's codes and units."""
 
 import contextlib
 import itertools
@@ -19,6 +19,13 @@ from baguan.tasks.ingest.grib_writer import GribEncoder
 
 # A forecast, from no process of ECMWF's own.
 _KEYS = {"typeOfProcessedData": 1, "typeOfGeneratingProcess": 2, "generatingProcessIdentifier": 255}
+_KEYS |= {"tablesVersion": 30}
+# ECMWF's usual codes for these are its own. The WMO's have kg/m² and percent: so many of them are one of our units.
+_WMO = {
+    "tp": (1000, {"parameterCategory": 1, "parameterNumber": 52}),
+    "tcc": (100, {"parameterCategory": 6, "parameterNumber": 1}),
+    "lcc": (100, {"parameterCategory": 6, "parameterNumber": 3}),
+}
 _EASTWARD_WIND, _HEIGHT_ABOVE_GROUND = 165, 103
 _WINDS = {
     f"{name}{height}": {
@@ -39,8 +46,13 @@ _ENSEMBLE_FORECAST, _PERTURBED, _PROBABILITY = 4, 4, 8
 _ABOVE, _BELOW = 3, 4
 
 
+def _in_wmo_terms(channel: Channel) -> tuple[int, dict[str, int]]:
+    return _WMO.get(channel.variable.parameter, (1, {}))
+
+
 def _encoder(channel: Channel, grid: Grid, kind: str = "", **own: Any) -> GribEncoder:
     keys: dict[str, Any] = _KEYS | ({} if channel.variable.param_id else _WINDS.get(channel.name, {}))
+    keys |= _in_wmo_terms(channel)[1]
     if kind:
         keys |= {"productDefinitionTemplateNumber": _TEMPLATES[kind][bool(channel.variable.accumulation_hours)]}
         keys |= {"typeOfGeneratingProcess": _ENSEMBLE_FORECAST, **own}
@@ -55,7 +67,8 @@ def _encoder(channel: Channel, grid: Grid, kind: str = "", **own: Any) -> GribEn
 def _encoders(forecast: Forecast, events: Sequence[Event]) -> Iterator[GribEncoder]:
     """In the order of a state's fields."""
     grid, axis = forecast.grid, forecast.ensemble
-    for channel, above, threshold in events:
+    for channel, above, ours in events:
+        threshold = ours * _in_wmo_terms(channel)[0]
         limit, digits = "Lower" if above else "Upper", 8 - math.ceil(math.log10(abs(threshold) or 1e8))
         keys = {f"scaleFactorOf{limit}Limit": digits, f"scaledValueOf{limit}Limit": round(threshold * 10**digits)}
         kinds = {"typeOfProcessedData": _PROBABILITY, "probabilityType": _ABOVE if above else _BELOW}
@@ -79,4 +92,5 @@ def write_grib2(path: Path, forecast: Forecast, states: States, events: Sequence
             for channel, encoder, field in zip(itertools.cycle(forecast.channels), encoders, fields, strict=False):
                 # A sum that began before the start, as an hourly model's first ones do, has no range of steps.
                 if (hours := channel.variable.accumulation_hours) <= lead:
-                    file.write(encoder.encode(field, forecast.start, lead, lead - hours if hours else None))
+                    values = field if events else field * _in_wmo_terms(channel)[0]
+                    file.write(encoder.encode(values, forecast.start, lead, lead - hours if hours else None))

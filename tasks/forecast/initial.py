@@ -17,6 +17,7 @@ from baguan.storage.series import Series
 from baguan.storage.variables import Channel
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.files import FilesSource
+from baguan.tasks.ingest.past_forecasts import onto
 from baguan.tasks.ingest.refresh import Refresh
 from baguan.tasks.ingest.source import OR_DO_WITHOUT, SourceContext
 from baguan.tasks.ingest.sources import open_source
@@ -33,14 +34,6 @@ class Analyses(Protocol):
         """(times, inputs, rows, cols)."""
 
     def digest(self) -> str: ...
-
-
-def onto(settings: Any, grid: Grid) -> Any:
-    """A source's settings, with the area and the resolution of a grid."""
-    north, west, south, east = grid.area
-    area = (north, west, south, west + 360 if grid.periodic else east)
-    square = abs(grid.lat_step - grid.lon_step) < 1e-9
-    return settings.model_copy(update={"area": area, "resolution": grid.lat_step if square else None})
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from baguan.tasks.config.yaml_text import parse_yaml
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.settings import Settings
 from baguan.tasks.forecast.hindcast import hindcast_of, is_range, parse_starts
-from baguan.tasks.forecast.initial import InitialConditions, onto
+from baguan.tasks.forecast.initial import InitialConditions
 from baguan.tasks.forecast.making import Forecasting, attributes_of, checked_states
 from baguan.tasks.forecast.products import ProductWriter, format_of
 from baguan.tasks.forecast.settings import DriverSettings, OperationsSettings, Product
@@ -31,6 +31,7 @@ from baguan.tasks.graph.destinations import require_harmless
 from baguan.tasks.graph.models import PROMOTED, chosen_model, promotions_of, trained_model
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.fields import Recogniser
+from baguan.tasks.ingest.past_forecasts import onto
 from baguan.tasks.ingest.settings import FilesSettings
 from baguan.tasks.ingest.source import SourceContext, no_secret
 from baguan.tasks.ingest.sources import KINDS, AnySourceSettings

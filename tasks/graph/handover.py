@@ -30,7 +30,7 @@ def _export(pipeline: Pipeline, trained: FinishedModel, path: Path, reporter: Re
     credits += ["the data of the model that it was fine-tuned from"] * bool(config.start_from)
     usual = {"initial": config.initial, "forecasts": config.boundary.forecasts}
     origins = {
-        key: {"source": one.source}
+        key: one.model_dump(include={"source", "model"})
         for key, one in usual.items()
         if one and one.source in ("opendata", "cds", "mars", "ncar")
     }

@@ -39,6 +39,8 @@ from baguan.tasks.report.stage import MAP, REPORT, ReportJob
 from baguan.tasks.superres.synthesis import SynthesisJob
 from baguan.tasks.training.ancestor_copies import AncestorCopies
 from baguan.tasks.training.lineage import place_of
+from baguan.tasks.verify.baselines import OutsideForecast
+from baguan.tasks.verify.past import OpenDataBaseline
 from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
 from baguan.tasks.verify.verification import Verification
 
@@ -52,9 +54,10 @@ def _module_of(stage: Stage) -> ModuleType:
 
 
 class Pipeline:
-    """With `read_only`, as under `plan`, it writes nothing."""
+    """With `read_only`, as under `plan`, it writes nothing, and `offline` it contacts no service."""
 
-    def __init__(self, config: Config, *, read_only: bool = False) -> None:
+    def __init__(self, config: Config, *, read_only: bool = False, offline: bool = False) -> None:
+        self.offline = offline
         self.root, self.read_only = Folder(config.root.rstrip("/")), read_only
         self.root.require_reachable()
         self.project = project_of(config)
@@ -83,7 +86,11 @@ class Pipeline:
         config, recogniser = self.config, Recogniser(self.config.catalogue())
         context = SourceContext(role, self.root, self.scratch, recogniser, {}, config.step_hours, self.secret)
         return replace(
-            context, read_only=self.read_only, project=self.project, folder=str(Path(config.file).parent)
+            context,
+            read_only=self.read_only,
+            offline=self.offline,
+            project=self.project,
+            folder=str(Path(config.file).parent),
         )
 
     def ingest_of(self, role: str, period: Period, channels: Sequence[Channel], refreshing: bool = False) -> Ingest:
@@ -156,6 +163,17 @@ class Pipeline:
     @cached_property
     def verification(self) -> Verification:
         return _module_of(Stage.EVALUATE).verification_of(self)
+
+    @cached_property
+    def baselines(self) -> list[OutsideForecast]:
+        return _module_of(Stage.EVALUATE).baselines_of(self)
+
+    @property
+    def past_forecasts(self) -> dict[str, list[Ingest]]:
+        """Of each baseline that is downloaded, an ingest for each lead."""
+        fetched = any(one.source == "opendata" for one in self.config.evaluate.baselines.values())
+        baselines = self.baselines if fetched and not self.obstacle(Stage.EVALUATE) else ()
+        return {one.name: list(one.past.ingests.values()) for one in baselines if isinstance(one, OpenDataBaseline)}
 
     @cached_property
     def scorecard(self) -> ScorecardJob:

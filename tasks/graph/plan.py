@@ -17,6 +17,7 @@ from baguan.tasks.core.devices import choose_device
 from baguan.tasks.core.jobs import Cost, Job
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph.downloads import downloads_of
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.graph.rates import NOMINAL_GPU_RATE, timed_rate
 from baguan.tasks.graph.reasons import other_code, reason_for
@@ -82,6 +83,7 @@ def plan_of(pipeline: Pipeline) -> dict[str, Any]:
             for job, state in states.items()
         ],
         "outputs": pipeline.outputs(),
+        "downloads": downloads_of(pipeline),
         "estimates": estimates(costs, unfinished)
         | _hours(pipeline.config, {job: costs[job] for job in unfinished}),
     }
@@ -94,6 +96,11 @@ def preflight(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> No
     ):
         raise Unfinished(job.name)
     pipeline.check(stages[-1], reporter)
+    check_machine(pipeline, stages, reporter)
+
+
+def check_machine(pipeline: Pipeline, stages: list[Stage], reporter: Reporter) -> None:
+    """Its disks, its memory and its GPU."""
     unfinished = [job for stage in stages for job in pipeline.jobs(stage) if job.state() == "pending"]
     needs, runtime = estimates({job: job.cost() for job in unfinished}, unfinished), pipeline.config.runtime
     places = {"scratch": (pipeline.scratch, needs["disk_bytes"]["scratch"] if Stage.INGEST in stages else 0)}

@@ -34,7 +34,10 @@ def operations_of(pipeline: Pipeline) -> tuple[CycleJob, OperationalScoreJob] | 
     pipeline.project.register(pipeline.root)
     forecasting, config = forecasting_of(pipeline, Options(model=PROMOTED), pipeline.scratch), pipeline.config
     trained_on = pipeline.ingests.get(config.forecast_role)
+    baselines = {
+        name: one.open_data(name) for name, one in config.evaluate.baselines.items() if one.source == "opendata"
+    }
     return (
         CycleJob(forecasting, config.operations, promotions.folder),
-        OperationalScoreJob(promotions.folder, forecasting.conditions, trained_on),
+        OperationalScoreJob(promotions.folder, forecasting.conditions, trained_on, baselines),
     )

@@ -1,6 +1,7 @@
 """`baguan check` and `baguan clean`."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +28,8 @@ def _output_jobs(pipeline: Pipeline) -> Iterator[OutputJob]:
 
 def find_damage(pipeline: Pipeline, reporter: Reporter) -> list[str]:
     """Read all that the config has stored. What is damaged stops counting as done."""
-    archives = [(ingest.archive, list(ingest.wanted)) for ingest in pipeline.ingests.values()]
+    ingests = itertools.chain(pipeline.ingests.values(), *pipeline.past_forecasts.values())
+    archives = [(ingest.archive, list(ingest.wanted)) for ingest in ingests]
     # By the config's record, since damage further up hides which outputs follow from it.
     archives += [
         (archive, list(pipeline.channels))

@@ -9,8 +9,10 @@ import xarray as xr
 from baguan.tasks.ingest import cf_axes
 from baguan.tasks.ingest.cf_accumulations import inferred_starts, stated_starts
 from baguan.tasks.ingest.cf_meaning import is_orography, objection, recognise
+from baguan.tasks.ingest.cf_projected import along_the_grid
 from baguan.tasks.ingest.fields import Field, Match, Recogniser, Scan
 from baguan.tasks.ingest.geometry import UnusableGrid
+from baguan.tasks.ingest.names import WINDS
 from baguan.tasks.ingest.places import Place
 from baguan.tasks.ingest.units import conversion
 from baguan.tasks.ingest.zarr_chunks import as_filled, fill_of
@@ -60,6 +62,11 @@ def _add(
     data, match = dataset[name], matches[name]
     variable, fill, units = match.variable, fill_of(data), str(data.attrs.get("units", "")) or match.units
     plane, geometry = cf_axes.horizontal(data)
+    if geometry.mesh and variable.name in WINDS and along_the_grid(data) is None:
+        raise _Refusal(
+            f"does not say whether '{name}' points along its projected grid or to the east and north; give the two "
+            "components the `standard_name`s x_wind and y_wind, or eastward_wind and northward_wind"
+        )
     sizes = {str(dim): size for dim, size in data.sizes.items() if dim not in plane}
     indices = list(np.ndindex(*sizes.values()))
     if not indices:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from baguan.tasks.ingest.cf_projected import projected_plane
 from baguan.tasks.ingest.geometry import Geometry, UnusableGrid, degrees
 
 _LATITUDES = ("latitude", "latitudes", "lat", "lats", "nav_lat")
@@ -56,6 +57,9 @@ def with_coordinates(dataset: xr.Dataset) -> xr.Dataset:
         )
         and not re.search("bnds|bounds", str(name))
     ]
+    plain += [
+        name for name, data in dataset.data_vars.items() if "grid_mapping_name" in data.attrs and not data.ndim
+    ]
     dataset = dataset.set_coords(plain) if plain else dataset
     for name, axis in list(dataset.coords.items()):
         if axis.attrs.get("units") == _CDO_DAYS and "360" not in str(axis.attrs.get("calendar")):
@@ -70,10 +74,12 @@ def with_coordinates(dataset: xr.Dataset) -> xr.Dataset:
 def horizontal(data: xr.DataArray) -> tuple[tuple[str, ...], Geometry]:
     """The horizontal dimensions, latitude first, and their geometry."""
     latitude, longitude = _find(data, _LATITUDE), _find(data, _LONGITUDE)
+    if projected := projected_plane(data, latitude, longitude):
+        return projected
     if latitude is None or longitude is None:
         raise UnusableGrid("has no latitude and longitude coordinates")
     if latitude.ndim != 1 or longitude.ndim != 1:
-        raise UnusableGrid("is on a curvilinear grid or a single point, not a latitude-longitude grid")
+        raise UnusableGrid("is at a single point, or its coordinates change with time")
     if latitude.dims == longitude.dims:
         return (str(latitude.dims[0]),), Geometry.from_points(latitude.values, longitude.values)
     geometry = Geometry(degrees(latitude.values), degrees(longitude.values))
@@ -90,6 +96,7 @@ def pressure_levels(data: xr.DataArray) -> xr.Variable | None:
     ):
         return None
     units = str(level.attrs.get("units", "Pa" if level.values.max() > 1100 else "hPa")).lower()
+    units = units.rstrip(")").rpartition("(")[2]  # ARCO-ERA5 writes `Hectopascal(hPa)`.
     return xr.Variable(level.dims, level.values / _PER_HECTOPASCAL[units]) if units in _PER_HECTOPASCAL else None
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
+from zarr.abc.store import Store
 
 from baguan.tasks.ingest import cf_axes
 from baguan.tasks.ingest.anemoi import is_anemoi, open_anemoi
@@ -15,14 +16,14 @@ from baguan.tasks.ingest.zarr_chunks import marked
 _LAZILY: dict[str, Any] = {"decode_timedelta": True, "cache": False}
 
 
-def open_dataset(location: str | Path, engine: str, **options: Any) -> xr.Dataset:
+def open_dataset(location: str | Path | Store, engine: str) -> xr.Dataset:
     """`engine` is "zarr" or "netcdf4"."""
     with warnings.catch_warnings(action="ignore"):
         if engine == "zarr":
-            dataset = _open_zarr(str(location), **options)
+            dataset = _open_zarr(location if isinstance(location, Store) else str(location))
         else:
-            require_whole(Path(location))
-            dataset = xr.open_dataset(location, engine=engine, **_LAZILY)
+            require_whole(Path(str(location)))
+            dataset = xr.open_dataset(str(location), engine=engine, **_LAZILY)
         tidy = cf_axes.with_coordinates(dataset)
     if tidy is not dataset:
         tidy.set_close(dataset.close)
@@ -30,9 +31,9 @@ def open_dataset(location: str | Path, engine: str, **options: Any) -> xr.Datase
     return tidy
 
 
-def _open_zarr(location: str, **options: Any) -> xr.Dataset:
+def _open_zarr(location: str | Store) -> xr.Dataset:
     store = xr.backends.ZarrStore.open_group(
-        location, mode="r", consolidated=None, use_zarr_fill_value_as_mask=None, **options
+        location, mode="r", consolidated=None, use_zarr_fill_value_as_mask=None
     )
     if is_anemoi(store.zarr_group):
         return open_anemoi(store.zarr_group)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 from baguan.storage.variables import CATALOGUE, Catalogue, Variable, named_channel
 from baguan.tasks.ingest import names
 from baguan.tasks.ingest.geometry import Geometry
+from baguan.tasks.ingest.mesh import Mesh
 from baguan.tasks.ingest.places import COLUMN, SEA_LEVEL, SURFACE, Place, variable_at
 
 ENSEMBLE = "holds ensemble members, not one analysis"
@@ -55,15 +56,24 @@ class Scan:
             self.problems.append((parameter, reason))
 
     def to_json(self) -> dict[str, Any]:
-        geometries = [[g.latitudes, g.longitudes, g.reduced_rows, g.order] for g in self.geometries]
+        geometries = [
+            [g.latitudes, g.longitudes, g.reduced_rows, g.order, g.mesh and astuple(g.mesh)]
+            for g in self.geometries
+        ]
         return {"geometries": geometries, "fields": self.fields, "problems": self.problems, "held": self.held}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Scan":
         return cls(
             [
-                Geometry(tuple(a), tuple(b), tuple(map(tuple, rows)), tuple(order))
-                for a, b, rows, order in stored["geometries"]
+                Geometry(
+                    tuple(a),
+                    tuple(b),
+                    tuple(map(tuple, rows)),
+                    tuple(order),
+                    mesh and Mesh(mesh[0], mesh[1], tuple(mesh[2]), mesh[3]),
+                )
+                for a, b, rows, order, mesh in stored["geometries"]
             ],
             [Field._make([*row[:-1], tuple(row[-1])]) for row in stored["fields"]],
             [(parameter, reason) for parameter, reason in stored["problems"]],

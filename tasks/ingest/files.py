@@ -21,7 +21,7 @@ from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.checks import agree
 from baguan.tasks.ingest.data_sets import DataSet, Home
 from baguan.tasks.ingest.fields import Scan
-from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
+from baguan.tasks.ingest.geometry import UnusableGrid
 from baguan.tasks.ingest.inventory import Inventory, Term, origin_of
 from baguan.tasks.ingest.raw import RawFile, scan_path
 from baguan.tasks.ingest.settings import FilesSettings
@@ -29,7 +29,7 @@ from baguan.tasks.ingest.source import OR_DO_WITHOUT, Deliveries, SourceContext,
 from baguan.tasks.ingest.user_files import matching
 
 # Raise it when scans of the same file change.
-_SCAN_VERSION = 3
+_SCAN_VERSION = 4
 # So many stored fields are compared with their files, since one may be zero in either reading.
 _PROBES = 3
 
@@ -160,8 +160,8 @@ class FilesSource(DataSet):
         failure = None
         for file, geometry, _ in [place for place in found if place[2]] or found:
             try:
-                own = file.scan.geometries[geometry].own_grid
-                grids.setdefault(archive_grid(own, self.settings.area, self.settings.resolution), file)
+                own = file.scan.geometries[geometry]
+                grids.setdefault(own.archive_grid(self.settings.area, self.settings.resolution), file)
             except UnusableGrid as error:
                 failure = BaguanError(f"{file} {error}.")
             except BaguanError as error:

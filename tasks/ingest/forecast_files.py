@@ -18,7 +18,7 @@ from baguan.tasks.ingest.cf_meaning import recognise
 from baguan.tasks.ingest.fields import Field, Recogniser, Scan
 from baguan.tasks.ingest.geometry import UnusableGrid
 from baguan.tasks.ingest.raw import UNREADABLE, RawFile, contents_of, held_open, scan_path
-from baguan.tasks.ingest.services.zarr_store import open_store
+from baguan.tasks.ingest.services.remote_zarr import open_store
 from baguan.tasks.ingest.settings import RetrySettings
 
 

@@ -1,16 +1,23 @@
 """Where a file's values lie on the sphere, and which grid an archive of them gets."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import TOLERANCE_DEGREES, Grid
+from baguan.tasks.ingest.coverage import largest_area
+from baguan.tasks.ingest.mesh import Mesh
 
 # North, west, south, east.
 Area = tuple[float, float, float, float]
+# Of a projected grid's step, the least that the archive's may be: 0.025° suits 3 km, and 0.05° suits 5.5.
+FINEST_SHARE = 0.85
+# The points around the circle at 30°, 20°, … 0.005°.
+_CIRCLES = (12, 18, 36, 72, 180, 360, 720, 1440, 2880, 3600, 7200, 14400, 18000, 36000, 72000)
 
 
 class UnusableGrid(BaguanError):
@@ -21,12 +28,13 @@ class UnusableGrid(BaguanError):
 class Geometry:
     """Coordinates in the file's own order. A reduced grid has no `longitudes` but, for each latitude, its
     count of points, first longitude and step; its values are flat. Flat values that do not come row after row
-    have the `order` that makes them."""
+    have the `order` that makes them. A projected grid has only a `mesh`."""
 
     latitudes: tuple[float, ...]
     longitudes: tuple[float, ...] = ()
     reduced_rows: tuple[tuple[int, float, float], ...] = ()
     order: tuple[int, ...] = ()
+    mesh: Mesh | None = None
 
     @classmethod
     def from_points(cls, latitudes: np.ndarray, longitudes: np.ndarray) -> "Geometry":
@@ -39,9 +47,27 @@ class Geometry:
             return replace(geometry, order=tuple(order.tolist()))
         raise UnusableGrid("is on an unstructured grid, or lacks points of its rows")
 
+    @classmethod
+    def projected(
+        cls, rows: int, cols: int, locate: Callable[[np.ndarray, np.ndarray], np.ndarray], x_wind: int
+    ) -> "Geometry":
+        """As `Mesh.through`."""
+        if (mesh := Mesh.through(rows, cols, locate, x_wind)) is None:
+            raise UnusableGrid("is on a curvilinear grid that is stretched, folded or has holes")
+        return cls((), mesh=mesh)
+
+    def archive_grid(self, area: Area | None, resolution: float | None) -> Grid:
+        """As the function of that name."""
+        if self.mesh:
+            return _grid_within(self.mesh, area, resolution)
+        return archive_grid(self.own_grid, area, resolution)
+
     @cached_property
     def own_grid(self) -> Grid:
-        """The same points as a canonical grid or, for a Gaussian grid, the regular one of its resolution."""
+        """The same points as a canonical grid or, for a Gaussian grid, the regular one of its resolution. For a
+        projected grid it is the largest that fits."""
+        if self.mesh:
+            return _grid_within(self.mesh, None, None)
         latitudes = np.sort(self.latitudes)[::-1]
         gaps = -np.diff(latitudes)
         count, first, step = max(self.reduced_rows, default=(0, 0.0, 0.0))
@@ -135,14 +161,42 @@ def format_area(area: Area) -> str:
     return "/".join(f"{edge:g}" for edge in area)
 
 
+def uncovered(mesh: Mesh, area: Area) -> str:
+    """Completes a sentence that begins with a file's name."""
+    fitting = largest_area(mesh, (area[0], area[1], area[2], area[1] + span(area))) or largest_area(mesh)
+    cure = f"; the largest `area` that fits is {format_area(fitting)}" if fitting else ""
+    return f"is on a projected grid that does not cover {format_area(area)}{cure}"
+
+
+@lru_cache(16)
+def _grid_within(mesh: Mesh, area: Area | None, resolution: float | None) -> Grid:
+    own = float(f"{mesh.step:.2g}")
+    if resolution and resolution < FINEST_SHARE * mesh.step:
+        raise _too_fine(resolution, own)
+    if (area := area or largest_area(mesh)) is None:
+        raise UnusableGrid("is on a projected grid that is too narrow to hold an area")
+    # A little coarser than its own, as need be for a round number that divides the circle.
+    step = resolution or 360 / max(n for n in _CIRCLES if 360 / n >= FINEST_SHARE * mesh.step or n == _CIRCLES[0])
+    grid = _spaced(area, step)
+    edges = np.meshgrid(grid.latitudes, grid.longitudes, indexing="ij")
+    thinned = (one[np.ix_(*(np.linspace(0, n - 1, min(n, 200)).astype(int) for n in grid.shape))] for one in edges)
+    if np.isnan(mesh.places(*thinned)).any():
+        raise UnusableGrid(uncovered(mesh, area))
+    return grid
+
+
+def _too_fine(resolution: float, own_step: float) -> BaguanError:
+    return BaguanError(
+        f"`resolution: {resolution:g}` is finer than the source's own {own_step:g}°. Super-resolution "
+        f"would only learn to interpolate. Use {own_step:g} or more, or a finer source."
+    )
+
+
 def archive_grid(own: Grid, area: Area | None, resolution: float | None) -> Grid:
     """The source's own points within `area`, or at a coarser `resolution` a grid from its north-west corner."""
     own_step = max(own.lat_step, own.lon_step)
     if resolution and resolution < 0.99 * own_step:
-        raise BaguanError(
-            f"`resolution: {resolution:g}` is finer than the source's own {own_step:g}°. Super-resolution "
-            f"would only learn to interpolate. Use {own_step:g} or more, or a finer source."
-        )
+        raise _too_fine(resolution, own_step)
     south, east = own.latitudes[-1], own.west + 360 if own.periodic else own.longitudes[-1]
     wanted = area or (own.north, own.west, south, east)
     corners = Grid.canonical(wanted[0], wanted[1], wanted[0] - wanted[2], span(wanted) or 1e-3, 2, 2)
@@ -150,6 +204,10 @@ def archive_grid(own: Grid, area: Area | None, resolution: float | None) -> Grid
         raise BaguanError(f"The area {format_area(wanted)} reaches beyond the source's grid ({own}).")
     if not resolution or math.isclose(resolution, min(own.lat_step, own.lon_step), rel_tol=1e-3):
         return crop(own, wanted)
+    return _spaced(wanted, resolution)
+
+
+def _spaced(wanted: Area, resolution: float) -> Grid:
     rows = int((wanted[0] - wanted[2] + TOLERANCE_DEGREES) / resolution) + 1
     cols = int((span(wanted) + TOLERANCE_DEGREES) / resolution) + 1
     if cols * resolution >= 360 - TOLERANCE_DEGREES:

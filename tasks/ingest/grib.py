@@ -15,8 +15,10 @@ from baguan.tasks.ingest.fields import Field, Match, Recogniser, Scan
 from baguan.tasks.ingest.geometry import Geometry, UnusableGrid
 from baguan.tasks.ingest.grib_meaning import objection, optional, parameter_of, place_of, wmo_code
 from baguan.tasks.ingest.grib_parts import single_messages
+from baguan.tasks.ingest.projections import locating, rotated_pole, transformer
 
 _MISSING = 1e36
+_PROJECTIONS = ("lambert", "polar_stereographic", "rotated_ll", "mercator")
 _GRIB_1_PRODUCT = (
     *("centre", "subCentre", "table2Version", "indicatorOfParameter"),
     *("indicatorOfTypeOfLevel", "level", "bottomLevel", "timeRangeIndicator"),
@@ -142,10 +144,12 @@ def _geometry(message: int) -> Geometry:
     kind = eccodes.codes_get(message, "gridType")
     if kind == "sh":
         raise UnusableGrid("holds spherical harmonics; retrieve it on a grid, such as `grid=0.1/0.1`")
-    if kind not in ("regular_ll", "regular_gg", "reduced_gg", "reduced_ll"):
-        raise UnusableGrid(f"is on a {kind} grid, not a latitude-longitude or Gaussian one")
+    if kind not in ("regular_ll", "regular_gg", "reduced_gg", "reduced_ll", *_PROJECTIONS):
+        raise UnusableGrid(f"is on a {kind} grid, which cannot be read")
     if optional(message, "alternativeRowScanning", int):
         raise UnusableGrid("scans its rows in alternating directions")
+    if kind in _PROJECTIONS:
+        return _projected(message)
     latitudes, longitudes = (eccodes.codes_get_array(message, key) for key in ("latitudes", "longitudes"))
     if kind.startswith("reduced"):
         return Geometry.from_points(latitudes, longitudes)
@@ -163,6 +167,35 @@ def _geometry(message: int) -> Geometry:
     return Geometry(
         axis("latitude", _as_rows(message, latitudes)[:, 0]), axis("longitude", _as_rows(message, longitudes)[0])
     )
+
+
+def _projected(message: int) -> Geometry:
+    def number(key: str) -> float:
+        return eccodes.codes_get(message, key, float)
+
+    rows, cols = (eccodes.codes_get(message, key, int) for key in ("Nj", "Ni"))
+    eastwards, northwards = 1 - 2 * int(number("iScansNegatively")), 2 * int(number("jScansPositively")) - 1
+    (lat, lon), kind = (
+        (number(f"{key}OfFirstGridPointInDegrees") for key in ("latitude", "longitude")),
+        eccodes.codes_get(message, "gridType"),
+    )
+    if kind == "rotated_ll":
+        if number("angleOfRotationInDegrees"):
+            raise UnusableGrid("is on a rotated grid that is also turned about its pole")
+        pole = (number(f"{key}OfSouthernPoleInDegrees") for key in ("latitude", "longitude"))
+        to_degrees = transformer(rotated_pole(*pole))
+        width = eastwards * (number("longitudeOfLastGridPointInDegrees") - lon) % 360 or 360
+        x, y = (
+            lon + eastwards * np.linspace(0, width, cols),
+            np.linspace(lat, number("latitudeOfLastGridPointInDegrees"), rows),
+        )
+    else:
+        # ecCodes' own coordinates take a second for a large grid, and suppose that it is scanned to the north-east.
+        to_degrees = transformer(eccodes.codes_get(message, "projString"))
+        first = to_degrees.transform(lon, lat, direction="INVERSE")
+        x = first[0] + eastwards * number("DiInMetres" if kind == "mercator" else "DxInMetres") * np.arange(cols)
+        y = first[1] + northwards * number("DjInMetres" if kind == "mercator" else "DyInMetres") * np.arange(rows)
+    return Geometry.projected(rows, cols, locating(to_degrees, x, y), eastwards * int(number("uvRelativeToGrid")))
 
 
 def _as_rows(message: int, values: np.ndarray) -> np.ndarray:

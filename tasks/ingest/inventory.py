@@ -12,12 +12,15 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import digest_bytes
 from baguan.storage.grid import Grid
 from baguan.storage.periods import describe_times, format_time
-from baguan.storage.variables import Channel, Variable
+from baguan.storage.variables import CATALOGUE, Channel, Variable
 from baguan.tasks.ingest.checks import BadField, agree, checked
 from baguan.tasks.ingest.fields import Field, describe_held
 from baguan.tasks.ingest.geometry import Geometry, UnusableGrid
+from baguan.tasks.ingest.mesh import Mesh
+from baguan.tasks.ingest.names import WINDS
 from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.regrid import Regridder
+from baguan.tasks.ingest.reproject import Reprojector
 from baguan.tasks.ingest.units import conversion
 from baguan.tasks.ingest.zarr_chunks import resolved
 
@@ -32,7 +35,8 @@ class Located(NamedTuple):
 
 
 class Term(NamedTuple):
-    """One field of a sum. Several `copies` are rivals of equal standing, which must agree."""
+    """One field of a sum. Several `copies` are rivals of equal standing, which must agree. The `sign` 0 marks the
+    other component of a wind that must be turned to true north."""
 
     sign: int
     copies: list[Located]
@@ -45,6 +49,14 @@ _Timeline = dict[int | None, dict[int | None, list[Located]]]
 def _standing(located: Located) -> tuple[int, bool]:
     """An analysis beats a forecast for the same time, and final ERA5 beats provisional ERA5T."""
     return located.field.lead, located.field.provisional
+
+
+def _mesh(located: Located) -> Mesh | None:
+    return located.file.scan.geometries[located.field.geometry].mesh
+
+
+def _is_along_the_grid(wind: Located) -> bool:
+    return bool((mesh := _mesh(wind)) and mesh.x_wind)
 
 
 def origin_of(terms: Sequence[Term]) -> Origin:
@@ -70,13 +82,19 @@ class Inventory:
                 self._objections[parameter][f"{file} {reason}"] = None
         self._incomplete: set[Located] = set()
         self._timelines: dict[tuple[str, int | None], _Timeline] = {}
-        self._regridders: dict[tuple[object, ...], Regridder | str] = earlier._regridders if earlier else {}
-        self._by_geometry: dict[tuple[Geometry, bool], Regridder | str] = {}
+        self._regridders: dict[tuple[object, ...], Regridder | Reprojector | str] = (
+            earlier._regridders if earlier else {}
+        )
+        self._by_geometry: dict[tuple[Geometry, bool], Regridder | Reprojector | str] = {}
 
     @property
     def threadsafe(self) -> bool:
         """Whether `read` may run on several threads. The NetCDF library may not."""
         return _GRIB_THREADS and all(file.format == "grib" for file in self.files)
+
+    def note(self, cause: str) -> None:
+        """A reason why any field may be absent."""
+        self._objections[""][cause] = None
 
     def close(self) -> None:
         for file in self.files:
@@ -91,7 +109,18 @@ class Inventory:
             return [Term(1, timeline[earliest][None])]
         if channel.variable.accumulation_hours:
             return _cover(timeline, time - channel.variable.accumulation_hours, time)
-        return [Term(1, timeline[time][None])] if time in timeline else None
+        if time not in timeline:
+            return None
+        own = timeline[time][None]
+        if channel.variable.name not in WINDS or not _is_along_the_grid(own[0]):
+            return [Term(1, own)]
+        other = Channel(CATALOGUE[WINDS[channel.variable.name]], channel.level)
+        copies = self._timeline(other).get(time, {}).get(None, [])
+        if copies := [one for one in copies if (_mesh(one), _standing(one)) == (_mesh(own[0]), _standing(own[0]))]:
+            return [Term(1, own), Term(0, copies)]
+        cause = f"{own[0].file} has winds along its grid, which cannot be turned to true north without {other.name}"
+        self._objections[channel.variable.parameter][cause] = None
+        return None
 
     def times(self, channel: Channel) -> list[int]:
         """At which the files hold a field of its parameter."""
@@ -110,7 +139,7 @@ class Inventory:
             for field, raw in file.read(list(fields)):
                 regrid = self._regridder(file.scan.geometries[field.geometry], variable.categorical)
                 factor, offset = conversion(field.units, variable) or (np.nan, np.nan)
-                assert isinstance(regrid, Regridder)
+                assert not isinstance(regrid, str)
                 if (fill := file.fill_of(field)) is not None:
                     raw, lost = resolved(raw, fill, fill * factor + offset, channel)
                     if lost is not None and np.nan_to_num(regrid(lost.astype(np.float32))).any():
@@ -121,7 +150,10 @@ class Inventory:
         result = {}
         for time, terms in derivations.items():
             first, *rest = (_agreed(term.copies, values, channel, time) for term in terms)
-            total = sum((term.sign * part for term, part in zip(terms[1:], rest, strict=True)), first)
+            if terms[-1].sign:
+                total = sum((term.sign * part for term, part in zip(terms[1:], rest, strict=True)), first)
+            else:
+                total = self._turned(variable, terms[0].copies[0], first, rest[0])
             if np.isnan(total.flat[0]) and np.isnan(total).all():
                 continue
             try:
@@ -129,6 +161,12 @@ class Inventory:
             except BadField as error:
                 raise BadField(f"In {terms[0].copies[0].file}, {_named(channel, time)} {error}.") from None
         return result
+
+    def _turned(self, variable: Variable, located: Located, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """A wind's component to the east or north, from those along the grid."""
+        regrid = self._regridder(located.file.scan.geometries[located.field.geometry], False)
+        assert isinstance(regrid, Reprojector) and regrid.angle is not None
+        return own * np.cos(regrid.angle) + other * np.sin(regrid.angle) * (-1 if variable.name[0] == "u" else 1)
 
     def why_empty(self, terms: Sequence[Term]) -> str:
         """Of a time that `read` left out."""
@@ -189,13 +227,25 @@ class Inventory:
         regridder = self._regridder(file.scan.geometries[field.geometry], variable.categorical)
         return regridder if isinstance(regridder, str) else None
 
-    def _regridder(self, geometry: Geometry, categorical: bool) -> Regridder | str:
+    def _regridder(self, geometry: Geometry, categorical: bool) -> Regridder | Reprojector | str:
         """Or why there is none. Files with equal coordinates share one."""
         if (geometry, categorical) not in self._by_geometry:
-            key = (geometry.latitudes, geometry.longitudes, geometry.reduced_rows, geometry.order, categorical)
+            mesh = geometry.mesh
+            key = (
+                geometry.latitudes,
+                geometry.longitudes,
+                geometry.reduced_rows,
+                geometry.order,
+                mesh,
+                categorical,
+            )
             if key not in self._regridders:
                 try:
-                    self._regridders[key] = Regridder(geometry, self.grid, categorical)
+                    self._regridders[key] = (
+                        Reprojector(mesh, self.grid, categorical)
+                        if mesh
+                        else Regridder(geometry, self.grid, categorical)
+                    )
                 except UnusableGrid as error:
                     self._regridders[key] = str(error)
             self._by_geometry[geometry, categorical] = self._regridders[key]

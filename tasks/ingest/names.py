@@ -31,6 +31,8 @@ HEIGHTS = dict.fromkeys(("gh", "zg", "hgt", "geopotential_height"), "z")
 HEIGHTS |= dict.fromkeys(("orog", "orography", "hsurf", "surface_altitude"), "z_surface")
 NAMED_PERIODS = dict.fromkeys(("total_precipitation_6hr", "tp06"), "tp6h")
 NAMED_PERIODS |= dict.fromkeys(("total_precipitation_1hr", "tp01"), "tp1h")
+# Each component of a wind, with the other.
+WINDS = {f"{one}{height}": f"{other}{height}" for one, other in ("uv", "vu") for height in ("", 10, 100)}
 
 # ecCodes' ids of parameters that are a catalogue variable, perhaps in other units.
 OTHER_IDS = {162051: "z_surface", 228228: "tp1h", 228164: "tcc", 3073: "lcc", 260074: "msl", 3054: "tcwv"}

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from baguan.tasks.core.settings import Settings, added, as_list
-from baguan.tasks.ingest.geometry import Area
+from baguan.tasks.ingest.geometry import Area, span
 
 
 def _split(value: Any) -> Any:
@@ -108,23 +108,37 @@ def _web_address(url: str) -> str:
 
 
 WebAddress = Annotated[str, AfterValidator(_web_address)]
+MIRROR = r"^(aws|ecmwf|google|https?://.+)$"
 
 
 class OpenDataSettings(DownloadSettings):
     reader, credit = "services.opendata:OpenDataSource", "modified ECMWF open data (CC BY 4.0)"
     source: Literal["opendata"]
     mirror: str = Field(
-        "aws",
-        pattern=r"^(aws|ecmwf|google|https?://.+)$",
-        description="`aws`, `google`, `ecmwf` (only the last days) or a URL.",
+        "aws", pattern=MIRROR, description="`aws`, `google`, `ecmwf` (only the last days) or a URL."
     )
+    model: Literal["ifs", "aifs"] = added("ifs", "ECMWF's physical model, or its machine-learned one at 0.25°.")
+
+
+NCAR_FILES, NCAR_THREDDS = "https://data.gdex.ucar.edu/d113001", "https://tds.gdex.ucar.edu/thredds"
 
 
 class NcarSettings(DownloadSettings):
-    reader, credit = "services.ncar:NcarSource", "modified ECMWF data from NSF NCAR's data set d113001"
+    credit = "modified ECMWF data from NSF NCAR's data set d113001"
     source: Literal["ncar"]
     resolution: PositiveFloat = Field(0.1, description="In degrees.")
-    url: WebAddress = Field("https://data.gdex.ucar.edu/d113001", description="The data set's root.")
+    url: WebAddress = Field(NCAR_FILES, description="The root of the data set's whole files.")
+    subsets: WebAddress | None = added(
+        NCAR_THREDDS, "The THREDDS server that cuts out an `area`; null for whole files."
+    )
+
+    @property
+    def reader(self) -> str:  # type: ignore[override]
+        # A `url` of one's own is a mirror of the whole files, and takes the place of all of NCAR's servers.
+        served = self.subsets and (self.url == NCAR_FILES or self.subsets != NCAR_THREDDS)
+        # For over a quarter of the globe, a day of a surface variable would be too large a reply.
+        small = self.area and (self.area[0] - self.area[2]) * span(self.area) <= 180 * 360 / 4
+        return "services.thredds:NcarSubsets" if served and small else "services.ncar:NcarSource"
 
 
 class ZarrSettings(DownloadSettings):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -47,12 +47,27 @@ class SourceContext:
     secret: Callable[[str], dict[str, str]]
     read_only: bool = False
     refreshing: bool = False
+    # Under `plan`, which contacts no service.
+    offline: bool = False
     # Whose run it is, and the folder of its config. A forecast from an exported model alone has neither.
     project: Project | None = None
     folder: str = ""
 
 
+class Pace(NamedTuple):
+    """How fast a service is taken to be, with all the connections or queued requests that it allows."""
+
+    seconds_a_request: float = 0
+    bytes_a_second: float = 20e6
+
+    def seconds(self, requests: float, size: float) -> float:
+        return requests * self.seconds_a_request + size / self.bytes_a_second
+
+
 class Source(ABC):
+    pace = Pace()
+    # How to download less from it, besides asking for less.
+    advice = ""
     simulated: ClassVar[bool] = False
     has_queue: ClassVar[bool] = False
 
@@ -109,6 +124,10 @@ class Source(ABC):
 
     def transfer_bytes(self, wanted: Wanted) -> float:
         """About how much crosses the network for these fields."""
+        return 0
+
+    def request_count(self, wanted: Wanted) -> int:
+        """About how many requests they take."""
         return 0
 
     def scratch_bytes(self, wanted: Wanted) -> float:

@@ -11,11 +11,13 @@ from baguan.storage.outputs import Output
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.experiment import ExperimentJob
-from baguan.tasks.report import tables
+from baguan.tasks.ingest.settings import OpenDataSettings
+from baguan.tasks.report import tables, verdicts
 from baguan.tasks.report.pages import render
 from baguan.tasks.report.tables import SECTION, read_section
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.baselines import OutsideForecast
+from baguan.tasks.verify.past import OPERATIONAL
 from baguan.tasks.verify.scorecard import DIFFERENCES, ScorecardJob, read_scores
 
 REPORT, MAP = "report.html", "map.png"
@@ -48,6 +50,7 @@ class ReportJob(ExperimentJob):
         facts |= {f"Period: {name}": str(period) for name, period in vars(experiment.periods).items() if period}
         facts |= {f"Baseline: {one.name}": f"where coarser, by {one.settings.upscale}" for one in self.baselines}
         credits = [ingest.source.settings.credit for ingest in sources]
+        credits += [OpenDataSettings.credit for one in self.baselines if one.settings.source == "opendata"]
         credits += ["Meteostat's station data"] * bool(stations and stations.settings.source == "meteostat")
         credits += ["NOAA NCEI's IBTrACS"] * bool(self.verification.best_tracks)
         credits += ["Natural Earth's coastlines"] * (experiment.data_label != "simulated")
@@ -95,9 +98,16 @@ class ReportJob(ExperimentJob):
         ]
         page = render(
             "report.html",
+            verdicts_heading=verdicts.heading(differences),
+            verdicts=list(verdicts.verdicts(scores, differences, rivals)),
             studies=[read_section(study.read(SECTION)) for study in self.studies],
             channels={channel.name: channel for channel in channels},
-            scorecards=[compared("forecaster", name) for name in rivals],
+            scorecards=[
+                compared(ours, name)
+                for ours in ("forecaster", OPERATIONAL)
+                if ours in self.scorecard
+                for name in rivals
+            ],
             more_scorecards=[compared("forecaster", *pair) for pair in more],
             superres=compared("superres", "bicubic") if "superres" in self.scorecard else None,
             regional=compared("regional", "interpolated") if (scores.model == "regional").any() else None,

@@ -1,10 +1,9 @@
 """Another model's forecasts, brought to our grid."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import aiohttp
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,6 +36,8 @@ class OutsideForecast(Predictor):
     """A finer one becomes cell means, and a coarser one is interpolated or goes through `superres`."""
 
     tracked = has_holes = True
+    # Only one forecast's files are open at a time.
+    in_turns = False
 
     def __init__(
         self,
@@ -118,7 +119,7 @@ class OutsideForecast(Predictor):
 
         def predict(starts: np.ndarray) -> Iterator[Tensor | None]:
             # The files give one start at a time. Several are asked for at once only where states are small.
-            lazy = (self._states(start, leads, models) for start in starts.tolist())
+            lazy = (self.states(start, leads, models) for start in starts.tolist())
             for states in zip(*(list(one) if len(starts) > 1 else one for one in lazy), strict=True):
                 if (any_one := next((state for state in states if state is not None), None)) is None:
                     yield None
@@ -128,23 +129,25 @@ class OutsideForecast(Predictor):
 
         return predict
 
-    def _states(self, start: int, leads: list[int], models: LoadedModels) -> Iterator[np.ndarray | None]:
+    def _forecast(self, start: int) -> Callable[[int], dict[Channel, np.ndarray]]:
+        """From a lead to those of its fields that there are."""
         grid, channels = self._survey
         inventory = self._inventory = Inventory(self._forecasts.of(start), grid, self._inventory)
+
+        def fields(lead: int) -> dict[Channel, np.ndarray]:
+            derived = {c: terms for c in channels if (terms := inventory.derive(c, start + lead))}
+            return {
+                c: one for c, terms in derived.items() for one in inventory.read(c, {start + lead: terms}).values()
+            }
+
+        return fields
+
+    def states(self, start: int, leads: Sequence[int], models: LoadedModels) -> Iterator[np.ndarray | None]:
+        """At each lead (channels, rows, cols) on our grid, NaN for a channel that it lacks, or None."""
+        forecast = self._forecast(start)
         for lead in leads:
             stop_point()
-            try:
-                derived = {c: terms for c in channels if (terms := inventory.derive(c, start + lead))}
-                fields = {
-                    c: field
-                    for c, terms in derived.items()
-                    for field in inventory.read(c, {start + lead: terms}).values()
-                }
-            except aiohttp.ClientError as error:
-                raise BaguanError(
-                    f"`{self.key}` stopped answering ({error}). The same command continues."
-                ) from None
-            yield self._on_our_grid(fields, start, lead, models) if fields else None
+            yield self._on_our_grid(fields, start, lead, models) if (fields := forecast(lead)) else None
 
     def _require_whole(self, channel: Channel, field: np.ndarray, start: int, lead: int) -> None:
         """Missing points take the nearest value, which suits a coast and a regional model's edge, but no hole."""

@@ -1,7 +1,8 @@
 """Scoring the scheduled forecasts as their analyses arrive."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,10 @@ from baguan.tasks.core.stages import Stage
 from baguan.tasks.forecast.cycles import FORECAST, FORMAT_VERSION, NOTE, published
 from baguan.tasks.forecast.initial import InitialConditions
 from baguan.tasks.forecast.writer import read_netcdf
+from baguan.tasks.ingest.past_forecasts import PastForecasts
+from baguan.tasks.ingest.settings import OpenDataSettings
 from baguan.tasks.ingest.stage import Ingest
+from baguan.tasks.model.interpolation import interpolate
 from baguan.tasks.observations.spreadsheets import csv_bytes, read_csv_bytes
 from baguan.tasks.verify.errors import error_statistics, metrics
 from baguan.tasks.verify.regions import Regions
@@ -56,7 +60,14 @@ class OperationalScoreJob(Job):
 
     stage, name = Stage.INGEST, "score forecasts"
 
-    def __init__(self, operations: Folder, conditions: InitialConditions, trained_on: Ingest | None) -> None:
+    def __init__(
+        self,
+        operations: Folder,
+        conditions: InitialConditions,
+        trained_on: Ingest | None,
+        baselines: Mapping[str, OpenDataSettings],
+    ) -> None:
+        self.baselines = baselines
         self.operations, self.conditions, self.trained_on = operations, conditions, trained_on
 
     def state(self) -> State:
@@ -77,7 +88,7 @@ class OperationalScoreJob(Job):
                     (channel, lead) for channel in channels for lead in leads if (channel.name, lead) not in scored
                 ]
                 if todo and Grid(**note["grid"]) == self.conditions.grid:
-                    rows += self._rows(start, folder, note, self._truths(start, todo, reporter))
+                    rows += self._rows(start, folder, note, self._truths(start, todo, reporter), reporter)
             if rows:
                 scores = pd.concat([scores, pd.DataFrame(rows, columns=_COLUMNS)][scores.empty :])
                 self.operations.write(SCORES, csv_bytes(scores))
@@ -99,17 +110,37 @@ class OperationalScoreJob(Job):
             sources.append(self.conditions.gather(offered, [t for t in times if t % 6 == 0] or times, reporter))
         return {(c, lead): source for source in sources for c, lead in todo if source.has_analysis(c, start + lead)}
 
+    def _fetched(
+        self, start: int, channels: Sequence[Channel], leads: Sequence[int], reporter: Reporter
+    ) -> dict[str, PastForecasts]:
+        fetched, grid = {}, self.conditions.grid
+        for name, settings in self.baselines.items() if leads else ():
+            context = replace(self.conditions.writable, role=name)
+            fetched[name] = PastForecasts(
+                settings, context, grid, channels, np.array([start]), leads, start + leads[-1]
+            )
+            for job in fetched[name].jobs:
+                job.run(reporter)
+        return fetched
+
     def _rows(
-        self, start: int, folder: Folder, note: dict[str, Any], truths: dict[tuple[Channel, int], Ingest]
+        self,
+        start: int,
+        folder: Folder,
+        note: dict[str, Any],
+        truths: dict[tuple[Channel, int], Ingest],
+        reporter: Reporter,
     ) -> Iterator[list[Any]]:
         if not truths:
             return
         grid, channels = self.conditions.grid, list(dict.fromkeys(channel for channel, _ in truths))
         regions, inside = Regions(grid, {}), ~boundary_mask(grid.shape, note["rim"])
+        baselines = self._fetched(start, channels, sorted({lead for _, lead in truths if lead % 6 == 0}), reporter)
         with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
             if not (path := Path(folder.locate(FORECAST))).is_absolute():
                 folder.fs.get_file(folder.locate(FORECAST), str(path := Path(scratch) / FORECAST))
             for lead, state in read_netcdf(path, channels):
+                rivals = {name: (past.grid, past.fields(start, lead)) for name, past in baselines.items()}
                 for channel, field in zip(channels, torch.from_numpy(state), strict=True):
                     if not (source := truths.get((channel, lead))):
                         continue
@@ -118,6 +149,10 @@ class OperationalScoreJob(Job):
                     models = {"forecaster": field}
                     if source.has_analysis(channel, start):
                         models["persistence"] = torch.from_numpy(archive.read(channel, [start])[0])
+                    for name, (theirs, fields) in rivals.items():
+                        if (own := fields.get(channel)) is not None:
+                            own = own if theirs == grid else interpolate(own, theirs, grid)
+                            models[name] = torch.from_numpy(own.clip(*channel.variable.limits))
                     counted = inside & ~torch.stack(list(models.values())).isnan().any(dim=0)
                     labels = [
                         channel.variable.units,

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ class Predictor(ABC):
     families: tuple[str, ...] = ()
     # The states that a forecast keeps between two leads.
     states_kept = 1
+    # Whether several of its forecasts can advance in turns.
+    in_turns = True
 
     def __init__(self, name: str, experiment: Experiment) -> None:
         self.name, self.experiment = name, experiment
@@ -133,6 +136,9 @@ class Trained(Predictor):
         steps *= self.pruning.members if self.architecture.noise else 1
         return Cost(flops=next(iter(self.jobs.values())).footprint().flops * steps * starts)
 
+    def _analyses(self, truth: Series, period: Period, times: np.ndarray) -> np.ndarray:
+        return (truth if truth.has(times).all() else self._with_history(period)).read(times)
+
     def ensemble(self) -> Ensemble:
         return load_ensemble(
             {lead: job.output for lead, job in self.jobs.items()}, self.pruning, self.experiment.runtime
@@ -148,8 +154,7 @@ class Trained(Predictor):
                 states[known] = truth.read(times[known])
             return torch.from_numpy(states)
 
-        def analyses(times: np.ndarray) -> np.ndarray:
-            return (truth if truth.has(times).all() else self._with_history(period)).read(times)
+        analyses = partial(self._analyses, truth, period)
 
         def predict(starts: np.ndarray) -> Iterator[Tensor]:
             members = ensemble.forecast(

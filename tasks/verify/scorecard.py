@@ -20,6 +20,7 @@ from baguan.tasks.verify import bootstrap
 from baguan.tasks.verify.cases import Metrics, Subject
 from baguan.tasks.verify.common_sample import common_records
 from baguan.tasks.verify.cyclones import FIX_COLUMNS, FOUND, AnalysisTracksJob, BestTracks, fixes_in
+from baguan.tasks.verify.past import OPERATIONAL, Driven
 from baguan.tasks.verify.records import RecordReader
 from baguan.tasks.verify.spectra import wavelengths_km
 from baguan.tasks.verify.stage import EVALUATION_KEYS, ScoreJob
@@ -206,6 +207,12 @@ class ScorecardJob(ExperimentJob):
         table = table.assign(
             data=self.experiment.data_label, boundary=BEST_CASE if self.verification.boundary_width else "none"
         )
+        for job in self.scored:
+            if isinstance(job.predictor, Driven):
+                driven = (table.model == OPERATIONAL).to_numpy()
+                table["boundary"] = np.where(
+                    driven, f"past forecasts of {job.predictor.driver.name}", table.boundary
+                )
         if self.others and name in (SCORES, DIFFERENCES):
             table = pd.concat([table, *(read_scores(other, name) for other in self.others)])
         self.output.write(name, csv_bytes(table))

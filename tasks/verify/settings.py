@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
-from baguan.tasks.core.settings import Settings, as_list
-from baguan.tasks.ingest.settings import AreaSetting
+from baguan.tasks.core.settings import Settings, added, as_list
+from baguan.tasks.ingest.settings import MIRROR, AreaSetting, OpenDataSettings
 from baguan.tasks.observations.settings import Paths, StationSettings
 
 _OWN_MODELS = "forecaster|pretrain|finetune|persistence|climatology|bicubic|superres|analysis|scorecard|upscaled"
+_OWN_MODELS += "|operational"
 _OWN_FAMILIES = "alone_|ensemble$|dressed|regional|interleaved|interpolated|subseasonal|percentiles_|study_"
 _TAKEN = {"baselines": f"{_OWN_MODELS}|({_OWN_FAMILIES}).*", "regions": "all|stations"}
 
@@ -53,7 +54,13 @@ class Extreme(Settings):
 
 
 class Baseline(Settings):
-    paths: Paths = Field(min_length=1, description="Files, folders, globs, or the address of a public zarr store.")
+    source: Literal["files", "opendata"] = added("files", "`opendata` fetches ECMWF's past forecasts.")
+    paths: Paths = Field([], description="Files, folders, globs, or the address of a public zarr store.")
+    model: Literal["ifs", "aifs"] | None = added(
+        None, "Of open data; by default `aifs` if the name has that, or `ifs`."
+    )
+    mirror: str = added("aws", "Of open data.", pattern=MIRROR)
+    boundary: bool = added(False, "Also score the forecaster with this at its boundary, as `operational`.")
     upscale: Literal["bicubic", "superres"] = Field("bicubic", description="How a coarse one gets to our grid.")
 
     @field_validator("paths")
@@ -62,6 +69,16 @@ class Baseline(Settings):
         if any(re.match(r"\w+://([^/]*@|.*\?)", path) for path in paths):
             raise ValueError("must hold no password or token, since it is logged and stored")
         return paths
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "Baseline":
+        if bool(self.paths) == (self.source == "opendata"):
+            raise ValueError("give either `paths` or `source: opendata`")
+        return self
+
+    def open_data(self, name: str) -> OpenDataSettings:
+        model = self.model or ("aifs" if "aifs" in name else "ifs")
+        return OpenDataSettings(source="opendata", mirror=self.mirror, model=model)
 
 
 class EvaluateSettings(Settings):
@@ -89,6 +106,13 @@ class EvaluateSettings(Settings):
             if re.fullmatch(_TAKEN.get(info.field_name, ""), name):
                 raise ValueError(f"the name '{name}' is taken")
         return {name: value for name, value in named.items() if value is not None}
+
+    @field_validator("baselines")
+    @classmethod
+    def _one_boundary(cls, baselines: dict[str, Baseline]) -> dict[str, Baseline]:
+        if sum(one.boundary for one in baselines.values()) > 1:
+            raise ValueError("only one may have `boundary`")
+        return baselines
 
     @field_validator("pictured")
     @classmethod

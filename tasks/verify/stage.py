@@ -148,7 +148,7 @@ class ScoreJob(ExperimentJob):
         runtime = self.experiment.runtime
         budget = _GPU_BATCH_BYTES if choose_device(runtime).type == "cuda" else _CPU_BATCH_BYTES
         at_once = int(np.clip(budget // state_bytes, 1, _MOST_STARTS_AT_ONCE))
-        if at_once > 1 or len(self.leads) == 1:
+        if at_once > 1 or len(self.leads) == 1 or not self.predictor.in_turns:
             return at_once, 1
         fitting = spare_bytes(runtime) // (self.predictor.states_kept * state_bytes)
         return 1, int(np.clip(fitting, 1, _MOST_SIDE_BY_SIDE))

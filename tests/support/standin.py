@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import re
 import threading
 from collections import deque
@@ -45,10 +46,14 @@ def hours(date, hour):
 
 class StandIn:
     """`faults` lists what the next matching requests get instead of their answer: (pattern, fault), where a
-    fault is an HTTP status, "cut" (half the body, then the connection closes) or "stall" (half, then silence)."""
+    fault is an HTTP status, "cut" (half the body, then the connection closes) or "stall" (half, then silence).
+    Besides, a share `flaky` of all answers is 503 or cut. `sent` counts the bytes of the bodies."""
+
+    reads_queries = False
 
     def __init__(self):
-        self.faults, self.log = deque(), []
+        self.faults, self.log, self.flaky, self.sent = deque(), [], 0, 0
+        self._random = random.Random(1)
         self.stalled, self._closing = threading.Event(), threading.Event()
         outer = self
 
@@ -85,9 +90,12 @@ class StandIn:
         self.log.append(f"{line} {wanted}" if wanted else line)
         if self.faults and re.search(self.faults[0][0], line):
             fault = self.faults.popleft()[1]
+        elif self._random.random() < self.flaky:
+            fault = self._random.choice([503, "cut"])
         if isinstance(fault, int):
             status, content, headers = fault, {"title": "try later"}, {"Retry-After": "0"}
         else:
+            path = handler.path if self.reads_queries else path
             status, content, *rest = self.answer(handler.command, path, handler.headers, body and json.loads(body))
             headers = dict(*rest)
         if not isinstance(content, bytes):
@@ -107,7 +115,9 @@ class StandIn:
             handler.send_header(name, str(value))
         handler.end_headers()
         if handler.command != "HEAD":
-            handler.wfile.write(content[: len(content) // 2] if fault in ("cut", "stall") else content)
+            content = content[: len(content) // 2] if fault in ("cut", "stall") else content
+            self.sent += len(content)
+            handler.wfile.write(content)
         if fault == "stall":
             self.stalled.set()
             self._closing.wait(120)

@@ -10,6 +10,7 @@ from baguan.tasks.observations.stage import BestTracksJob, StationsJob
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.cyclones import AnalysisTracksJob
 from baguan.tasks.verify.dressed import Dressed
+from baguan.tasks.verify.past import OPERATIONAL, Driven, OpenDataBaseline
 from baguan.tasks.verify.predictors import Bicubic, SuperResolved, references
 from baguan.tasks.verify.scorecard import ScorecardJob
 from baguan.tasks.verify.stage import ScoreJob
@@ -30,22 +31,40 @@ def verification_of(pipeline: Pipeline) -> Verification:
     return Verification(experiment, settings, stations, tracks, config.leads[0], config.boundary.width)
 
 
+def baselines_of(pipeline: Pipeline) -> list[OutsideForecast]:
+    config, recipe, baselines = pipeline.config, pipeline.recipe, list[OutsideForecast]()
+    shared = (
+        recipe.experiment,
+        pipeline.verification.period,
+        recipe.superres,
+        Recogniser(config.catalogue()),
+        config.name,
+    )
+    for name, settings in config.evaluate.baselines.items():
+        if settings.source == "opendata":
+            context, last = pipeline.context(name), config.evaluate.max_lead_hours
+            baselines.append(OpenDataBaseline(context, last, name, settings, *shared))
+        else:
+            baselines.append(OutsideForecast(name, settings, *shared))
+    return baselines
+
+
 def scorecard_of(pipeline: Pipeline) -> ScorecardJob:
     config, recipe, verification = pipeline.config, pipeline.recipe, pipeline.verification
-    experiment, superres, recogniser = recipe.experiment, recipe.superres, Recogniser(config.catalogue())
+    experiment, superres = recipe.experiment, recipe.superres
     predictors = references(experiment)
     if superres:
         predictors += [Bicubic("bicubic", experiment), SuperResolved("superres", experiment, superres)]
     predictors += [one for one in recipe.predictors if one.leads(verification.leads)]
     if recipe.ensemble:
         predictors.append(Dressed(recipe.forecaster, verification.leads, config.ensemble.members))
-    predictors += [
-        OutsideForecast(name, settings, experiment, verification.period, superres, recogniser, config.name)
-        for name, settings in config.evaluate.baselines.items()
-    ]
+    predictors += (baselines := pipeline.baselines)
+    predictors += [Driven(recipe.forecaster, one) for one in baselines if one.settings.boundary]
     analysis = AnalysisTracksJob(experiment, tracks) if (tracks := verification.best_tracks) else None
     scored = [ScoreJob(one, recipe.statistics, verification) for one in predictors]
-    return ScorecardJob(scored, ["forecaster", "superres", "ensemble"], analysis, recipe.downstream_scorecards())
+    return ScorecardJob(
+        scored, ["forecaster", "superres", "ensemble", OPERATIONAL], analysis, recipe.downstream_scorecards()
+    )
 
 
 def waves(pipeline: Pipeline, stage: Stage) -> Waves:
@@ -68,6 +87,8 @@ def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:
         ancestor.require_unseen(pipeline.config.evaluate.period, pipeline.verification.period)
     _ = pipeline.verification.regions
     for job in pipeline.scorecard.scored:
+        if isinstance(job.predictor, Driven) and job.state() != "done":
+            job.predictor.check(job.period)
         if isinstance(baseline := job.predictor, OutsideForecast) and job.state() != "done":
             baseline.channels(job.period)
             if names := ", ".join(channel.name for channel in baseline.stand_ins()):

@@ -1,5 +1,7 @@
 """The sources' partitions, and the observations."""
 
+import itertools
+
 from baguan.storage.errors import BaguanError
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
@@ -12,6 +14,7 @@ from baguan.tasks.observations.stage import ObservationJob
 def waves(pipeline: Pipeline, stage: Stage) -> Waves:
     # Each source is tried early, so that a refusal does not wait behind weeks of the other's downloads.
     queues, observations = [ingest.jobs for ingest in pipeline.ingests.values()], _observations(pipeline)
+    queues += [[job for lead in leads for job in lead.jobs] for leads in pipeline.past_forecasts.values()]
     early, late = ([job for job in observations if job.needs_analyses == late] for late in (False, True))
     return [[*(jobs[0] for jobs in queues), *early, *(job for jobs in queues for job in jobs[1:])], late]
 
@@ -25,7 +28,7 @@ def _observations(pipeline: Pipeline) -> list[ObservationJob]:
 
 def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:
     check_operability(pipeline, reporter)
-    for ingest in pipeline.ingests.values():
+    for ingest in itertools.chain(pipeline.ingests.values(), *pipeline.past_forecasts.values()):
         ingest.check(reporter)
     if _observations(pipeline) and (stations := pipeline.verification.stations):
         stations.check()

@@ -22,7 +22,7 @@ from baguan.tasks.ingest.services.offers import end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Query, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Gone, as_transient, download
 from baguan.tasks.ingest.settings import AccountSettings
-from baguan.tasks.ingest.source import Wanted
+from baguan.tasks.ingest.source import Pace, Wanted
 
 _LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, *range(100, 250, 25), *range(250, 750, 50), *range(750, 1001, 25)}
 _SINGLE_LEVELS, _PRESSURE_LEVELS = "reanalysis-era5-single-levels", "reanalysis-era5-pressure-levels"
@@ -38,6 +38,7 @@ _HOW_TO_GET_A_KEY = (
 class CdsSource(DownloadingSource):
     title = "the CDS"
     has_queue = True
+    pace = Pace(seconds_a_request=900, bytes_a_second=5e6)
     native_step = 0.25
     step_hours = 1
     divisible = ("day", "variable", "pressure_level", "time")

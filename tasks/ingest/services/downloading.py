@@ -4,6 +4,7 @@ import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -40,6 +41,8 @@ class DownloadingSource(OfferingSource):
     settings: DownloadSettings
     # The keys along which a request may be split, in order of preference.
     divisible: ClassVar[tuple[str, ...]] = ()
+    # The requests of one order that a service without a queue is asked at once.
+    connections = 1
 
     @abstractmethod
     def orders(self, lacking: Wanted) -> Iterable[Order]: ...
@@ -51,6 +54,9 @@ class DownloadingSource(OfferingSource):
         """One field of the requested area, in GRIB's usual 16 bits."""
         north, west, south, east = self.request_area()
         return 2 * ((north - south) / self.native_step + 1) * ((east - west) / self.native_step + 1)
+
+    def request_count(self, wanted: Wanted) -> int:
+        return sum(len(order.requests) for order in self.orders(wanted))
 
     def scratch_bytes(self, wanted: Wanted) -> float:
         return max((self.transfer_bytes(order.part_of(wanted)) for order in self.orders(wanted)), default=0)
@@ -117,7 +123,7 @@ class _Queue:
     def __init__(self, source: DownloadingSource, orders: list[Order], reporter: Reporter) -> None:
         self.source, self.settings, self.orders, self.reporter = source, source.settings, orders, reporter
         self._failures: Counter[Request] = Counter()
-        self._unpublished: set[Request] = set()
+        self._unpublished: dict[Request, str] = {}
         self._rebuffs, self._submit_after = 0, 0.0
 
     def _retrying(self, action: Callable[..., Result], *arguments: object) -> Result:
@@ -141,10 +147,12 @@ class _Queue:
             short = [c.name for c, times in part.items() if not all(inventory.derive(c, t) for t in times.tolist())]
             # A refresh expects to come too early for some fields, and the next one asks again.
             last_attempt = attempt == _ATTEMPTS or source.context.refreshing
-            if not short or last_attempt or self._unpublished.intersection(order.requests):
+            if not short or last_attempt or self._unpublished.keys() & set(order.requests):
                 break
             self.reporter.warn(f"{source.title} delivered too few fields of {', '.join(short[:5])}; asking again.")
             source.discard(order)
+        for request in self._unpublished.keys() & set(order.requests):
+            inventory.note(self._unpublished[request])
         return inventory, not short
 
     def _await(self, order: Order) -> None:
@@ -152,6 +160,8 @@ class _Queue:
         for request in order.requests:
             if request.job and self._path(request).exists():  # Killed between the download and the release.
                 self._drop_job(order, request)
+        if self.source.connections > 1:
+            self._fetch_together(order)
         while self._open(order):
             if self._advance():
                 continue
@@ -162,6 +172,19 @@ class _Queue:
                 )
             time.sleep(pause)
             pause = min(1.5 * pause, 12 * self.settings.retry_seconds)
+
+    def _fetch_together(self, order: Order) -> None:
+        def fetch(request: Request) -> None:
+            try:
+                self._fetch(order, request)
+            except Gone as setback:
+                self._recover(order, request, setback)
+
+        pool = ThreadPoolExecutor(self.source.connections, "downloads")
+        try:
+            list(pool.map(fetch, self._open(order)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _advance(self) -> bool:
         """Submit what there is room for, and look at the first order's jobs. True if anything happened."""
@@ -226,7 +249,7 @@ class _Queue:
             self._rebuffs, self._submit_after = self._rebuffs + 1, time.monotonic() + pause
             self.reporter.info(f"{title} has no room now ({setback}); asking again in {pause:g} s.")
         elif isinstance(setback, Gone) and not had_job:
-            self._unpublished.add(request)
+            self._unpublished[request] = str(setback)
         else:
             self._failures[request] += 1
             if self._failures[request] == _ATTEMPTS:

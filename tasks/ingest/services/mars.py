@@ -22,7 +22,7 @@ from baguan.tasks.ingest.services.offers import end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Query, Request, rectangles
 from baguan.tasks.ingest.services.transfer import Transient, download, retrying
 from baguan.tasks.ingest.settings import AccountSettings
-from baguan.tasks.ingest.source import Wanted
+from baguan.tasks.ingest.source import Pace, Wanted
 
 IFS_LEVELS = {1, 2, 3, 5, 7, 10, 20, 30, 50, 70, 100, 150, 200, 250, *range(300, 901, 100), 850, 925, 950, 1000}
 # From which day the IFS's own grid was at least this fine, in degrees.
@@ -47,6 +47,7 @@ def forecast_run(times: np.ndarray) -> np.ndarray:
 class MarsSource(DownloadingSource):
     title = "MARS"
     has_queue = True
+    pace = Pace(seconds_a_request=1800, bytes_a_second=10e6)
     native_step = 0.1
     divisible = ("date", "param", "levelist", "time", "step")
     settings: AccountSettings

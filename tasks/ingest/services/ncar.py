@@ -13,20 +13,22 @@ from baguan.tasks.ingest.services.offers import SHORT_NAMES, end_of_day_before
 from baguan.tasks.ingest.services.orders import Order, Request, grouped
 from baguan.tasks.ingest.services.transfer import download
 from baguan.tasks.ingest.settings import NcarSettings
-from baguan.tasks.ingest.source import Wanted
+from baguan.tasks.ingest.source import Pace, Wanted
 
-_SAME_NAME = ("z", "u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm", "anor", "isor", "cl", "slt")
+_SAME_NAME = ("z", "u", "v", "t", "q", "msl", "sp", "tcc", "lcc", "tcw", "tcwv", "lsm", "anor", "isor", "slt")
 # Its forecasts have steps 6 and 12 only, which gives no 1-hour accumulation.
-_FILE_NAMES = {name: name for name in _SAME_NAME} | SHORT_NAMES | {"sst": "sstk"}
+FILE_NAMES = {name: name for name in _SAME_NAME} | SHORT_NAMES | {"sst": "sstk"}
 
 
 class NcarSource(DownloadingSource):
     title = "NCAR's d113001"
     native_step = 90 / 1280
     settings: NcarSettings
+    pace = Pace(seconds_a_request=0.5)
+    advice = "these are whole global files, while with an `area` and `subsets` only that area comes"
 
     def dates(self, channel: Channel) -> tuple[int, int] | None:
-        if channel.variable.name not in _FILE_NAMES or (channel.level and channel.level not in IFS_LEVELS):
+        if channel.variable.name not in FILE_NAMES or (channel.level and channel.level not in IFS_LEVELS):
             return None
         first = max(parse_time("2016") + channel.variable.accumulation_hours, first_ifs_time(self.grid().lat_step))
         return first, end_of_day_before(now())
@@ -44,16 +46,16 @@ class NcarSource(DownloadingSource):
             if variable.static:
                 runs = np.array([self.static_time(channels[0])])
             for path, own in grouped(
-                (self._path(channels[0], run), time) for run, time in zip(runs, times, strict=True)
+                (self.path(channels[0], run), time) for run, time in zip(runs, times, strict=True)
             ).items():
                 yield Order.of(channels, np.array(own), [{"path": path}])
 
     @staticmethod
-    def _path(channel: Channel, time: int) -> str:
+    def path(channel: Channel, time: int) -> str:
         variable, moment = channel.variable, to_datetime(time)
         table, number = divmod(variable.param_id or 0, 1000)
         product = f"ec.oper.{'fc' if variable.accumulation_hours else 'an'}.{'pl' if channel.level else 'sfc'}"
-        parameter = f"{table or 128}_{number:03}_{_FILE_NAMES[variable.name]}"
+        parameter = f"{table or 128}_{number:03}_{FILE_NAMES[variable.name]}"
         grid = "regn1280uv" if variable.name in ("u", "v") else "regn1280sc"
         stamp = moment.strftime("%Y%m%d%H" if channel.level else "%Y%m%d")
         return f"{product}/{moment:%Y%m}/{product}.{parameter}.{grid}.{stamp}.grb"

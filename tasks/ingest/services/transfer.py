@@ -41,6 +41,18 @@ def as_transient(error: requests.RequestException) -> Transient | None:
     return Transient(f"HTTP {response.status_code}", min(int(wait), 3600) if wait.isdecimal() else 0)
 
 
+def pause_after(failures: int, settings: RetrySettings) -> float:
+    """In seconds, where so many tries have failed before the last."""
+    return settings.retry_seconds * min(2**failures, LONGEST_PAUSE)
+
+
+def exhausted(service: str, settings: RetrySettings, failure: Exception) -> BaguanError:
+    return BaguanError(
+        f"{service} failed {settings.retries + 1} times in a row ({failure}). Check the network and the "
+        "service's status. The same command continues from here."
+    )
+
+
 def retrying(action: Callable[[], Result], service: str, settings: RetrySettings, reporter: Reporter) -> Result:
     failures = 0
     while True:
@@ -53,11 +65,8 @@ def retrying(action: Callable[[], Result], service: str, settings: RetrySettings
                 raise BaguanError(f"{service} refused a request: {error}") from None
             failure = passing
         if failures == settings.retries:
-            raise BaguanError(
-                f"{service} failed {failures + 1} times in a row ({failure}). Check the network and the "
-                "service's status. The same command continues from here."
-            )
-        pause = max(failure.retry_after, settings.retry_seconds * min(2**failures, LONGEST_PAUSE))
+            raise exhausted(service, settings, failure)
+        pause = max(failure.retry_after, pause_after(failures, settings))
         reporter.warn(f"{service} did not answer well ({failure}); trying again in {pause:g} s.")
         time.sleep(pause)
         failures += 1
@@ -85,7 +94,7 @@ def _continue(url: str, partial: Path, have: int, timeout: float) -> None:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
         if response.status_code in (404, 410):
-            raise Gone(f"HTTP {response.status_code}")
+            raise Gone(f"{url.partition('?')[0]} answers HTTP {response.status_code}")
         if response.status_code == 416:
             partial.unlink()
             raise Transient("a download that could not be continued")

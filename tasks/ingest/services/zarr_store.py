@@ -1,76 +1,48 @@
 """Any CF zarr store, local or in a bucket, such as ARCO-ERA5 or WeatherBench 2."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import numpy as np
 import xarray as xr
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
-from baguan.storage.periods import Period
+from baguan.storage.periods import ORIGIN, Period, now
 from baguan.storage.variables import Channel
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest import cf_axes
 from baguan.tasks.ingest.cf import scan_dataset
 from baguan.tasks.ingest.cf_meaning import recognise
-from baguan.tasks.ingest.datasets import open_dataset
 from baguan.tasks.ingest.fields import Match, describe_held
 from baguan.tasks.ingest.geometry import UnusableGrid, archive_grid
 from baguan.tasks.ingest.inventory import Inventory
 from baguan.tasks.ingest.raw import RawFile
 from baguan.tasks.ingest.services.offers import OfferingSource
 from baguan.tasks.ingest.services.orders import grouped
-from baguan.tasks.ingest.services.transfer import Transient, retrying
-from baguan.tasks.ingest.settings import RetrySettings, ZarrSettings
-from baguan.tasks.ingest.source import Deliveries, Wanted
+from baguan.tasks.ingest.services.remote_zarr import open_store, readable
+from baguan.tasks.ingest.settings import ZarrSettings
+from baguan.tasks.ingest.source import Deliveries, Pace, Wanted
 
-_BATCH_BYTES = 500e6
-_PUBLIC_GOOGLE_STORAGE = "https://storage.googleapis.com/"
-
-
-@contextlib.contextmanager
-def network_failures(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, PermissionError, ValueError, RuntimeError, ImportError) as error:
-        raise BaguanError(f"The zarr store {url} cannot be read ({error}). Check `url` and `anonymous`.") from None
-    except aiohttp.ClientResponseError as error:
-        if error.status in (401, 403):
-            raise BaguanError(f"The zarr store {url} is not public. Check `url` and `anonymous`.") from None
-        raise Transient(f"HTTP {error.status}") from None
-    except (aiohttp.ClientError, OSError) as error:
-        raise Transient(type(error).__name__) from None
-
-
-def open_store(url: str, anonymous: bool, retries: RetrySettings) -> xr.Dataset:
-    address, options = url, dict[str, Any]()
-    if url.startswith("gs://") and anonymous:
-        address = url.replace("gs://", _PUBLIC_GOOGLE_STORAGE)
-    if address.startswith("s3://"):
-        options = {"storage_options": {"anon": anonymous}}
-    elif address.startswith("http"):
-        timeout = aiohttp.ClientTimeout(sock_connect=retries.timeout_seconds, sock_read=retries.timeout_seconds)
-        options = {"storage_options": {"client_kwargs": {"timeout": timeout, "trust_env": True}}}
-
-    def attempt() -> xr.Dataset:
-        with network_failures(url):
-            return open_dataset(address, "zarr", **options)
-
-    # Someone is waiting for this first contact, so it gives up early.
-    brief = retries.model_copy(update={"retries": min(retries.retries, 2)})
-    return retrying(attempt, f"The zarr store {url}", brief, Reporter())
+# What a batch may hold in memory, and what it may decode, which is what a kill would lose.
+_BATCH_BYTES, _DECODED_BYTES = 500e6, 4e9
+# Of ARCO-ERA5, which a store is taken to be like until it has been asked.
+_ASSUMED_STEP, _ASSUMED_LEVELS = 0.25, 37
 
 
 class ZarrSource(OfferingSource):
     title = "the zarr store"
     step_hours = 1
     settings: ZarrSettings
+    pace = Pace(seconds_a_request=0.05, bytes_a_second=50e6)
+    advice = "its chunks are global, while `source: cds` sends only the area"
+
+    @property
+    def _unasked(self) -> bool:
+        return self.context.offline and "://" in self.settings.url
 
     def identity(self) -> dict[str, Any]:
         return {"source": "zarr", "name": self.settings.name or self.settings.url.rstrip("/")}
@@ -102,10 +74,13 @@ class ZarrSource(OfferingSource):
     def _grid(self) -> Grid:
         if remembered := self.remembered_grid(self.identity()["name"]):
             return remembered
+        if self._unasked:
+            step = min(_ASSUMED_STEP, self.settings.resolution or _ASSUMED_STEP)
+            return archive_grid(Grid.whole_globe(step), self.settings.area, self.settings.resolution)
         names = [name for channel in self.context.wanted for name in self._names[channel.variable.parameter]]
         try:
-            own = cf_axes.horizontal(self._dataset[names[0]] if names else self._dataset)[1].own_grid  # type: ignore[arg-type]
-            grid = archive_grid(own, self.settings.area, self.settings.resolution)
+            geometry = cf_axes.horizontal(self._dataset[names[0]] if names else self._dataset)[1]  # type: ignore[arg-type]
+            grid = geometry.archive_grid(self.settings.area, self.settings.resolution)
         except BaguanError as error:
             joint = " " if isinstance(error, UnusableGrid) else ": "
             raise BaguanError(f"The zarr store {self.settings.url}{joint}{error}") from None
@@ -130,6 +105,8 @@ class ZarrSource(OfferingSource):
         return [name for axis in times if (name := axis.attrs.get("bounds")) in self._dataset.variables]
 
     def dates(self, channel: Channel) -> tuple[int, int] | None:
+        if self._unasked:
+            return ORIGIN, now()
         variable, hours = channel.variable, self._clock[1]
         first, last = int(hours.min()), int(hours.max())
         # ARCO-ERA5's axis runs from 1900 into the future, and attributes tell which part is filled.
@@ -161,40 +138,51 @@ class ZarrSource(OfferingSource):
     def may_be_final(self, time: int) -> bool:
         return time <= (self._stated_end("valid_time_stop") or time)
 
+    def _chunks(self, wanted: Wanted) -> dict[Channel, int]:
+        """For one channel of each parameter, the times that are read."""
+        groups = grouped((channel.variable.parameter, channel) for channel in wanted if "://" in self.settings.url)
+        return {
+            own[0]: max(len(wanted[one]) * max(1, one.variable.accumulation_hours) for one in own)
+            for own in groups.values()
+        }
+
+    def request_count(self, wanted: Wanted) -> int:
+        return sum(self._chunks(wanted).values())
+
     def transfer_bytes(self, wanted: Wanted) -> float:
         """As if a chunk held all levels and the whole globe at one time, and were compressed to half."""
-        if "://" not in self.settings.url:
-            return 0
-        fields: dict[str, int] = {}
-        for channel, times in wanted.items():
-            for name in self._names[channel.variable.parameter]:
-                fields[name] = max(fields.get(name, 0), len(times) * max(1, channel.variable.accumulation_hours))
-        arrays = self._dataset
-        return sum(
-            n * arrays[name].nbytes / arrays[name].sizes.get(self._clock[0], 1) / 2 for name, n in fields.items()
-        )
+        return sum(count * self._bytes_at_a_time(channel) / 2 for channel, count in self._chunks(wanted).items())
+
+    def _bytes_at_a_time(self, channel: Channel) -> float:
+        if self._unasked:
+            return 4 * math.prod(Grid.whole_globe(_ASSUMED_STEP).shape) * (_ASSUMED_LEVELS if channel.level else 1)
+        arrays = (self._dataset[name] for name in self._names[channel.variable.parameter])
+        return sum(array.nbytes / array.sizes.get(self._clock[0], 1) for array in arrays)
+
+    def _batches(self, channels: list[Channel], subset: xr.Dataset, times: np.ndarray) -> Iterator[np.ndarray]:
+        """They end where chunks do, so that none is fetched twice, unless memory would not hold that much."""
+        (dimension, axis), hours = self._clock, max(channel.variable.accumulation_hours for channel in channels)
+        kept = sum(one.nbytes / one.sizes.get(dimension, 1) for one in subset.data_vars.values()) * (1 + hours)
+        array = self._dataset[self._names[channels[0].variable.parameter][0]]
+        length = array.encoding.get("preferred_chunks", {}).get(dimension, 1)
+        chunk_of = np.unique(np.searchsorted(np.sort(axis), times) // length, return_inverse=True)[1]
+        at_once = max(1, _DECODED_BYTES // (self._bytes_at_a_time(channels[0]) * max(length, hours)))
+        for run in np.split(times, np.flatnonzero(np.diff(chunk_of // at_once)) + 1):
+            yield from np.array_split(run, min(len(run), math.ceil(len(run) * kept / _BATCH_BYTES) or 1))
 
     def deliver(self, lacking: Wanted, reporter: Reporter) -> Deliveries:
         """All levels of a variable are read together, since a chunk often holds them all."""
         for channels in grouped((channel.variable.parameter, channel) for channel in lacking).values():
             times = np.unique(np.concatenate([lacking[channel] for channel in channels]))
-            subset = self._subset(channels)
+            subset, (dimension, axis) = self._subset(channels), self._clock
             hours = max(channel.variable.accumulation_hours for channel in channels)
-            dimension, axis = self._clock
-            per_time = sum(v.nbytes / v.sizes.get(dimension, 1) for v in subset.data_vars.values()) * (1 + hours)
-            for batch in np.array_split(
-                times, min(len(times), max(1, math.ceil(len(times) * per_time / _BATCH_BYTES)))
-            ):
+            for batch in self._batches(channels, subset, times):
                 asked = np.array([self.static_time(channels[0])]) if channels[0].variable.static else batch
                 needed = np.flatnonzero(np.isin(axis, asked[:, None] - np.arange(hours + 1)))
                 if channels[0].variable.static and not len(needed):
                     needed = np.array([np.abs(axis - asked[0]).argmin()])
-                loaded = retrying(
-                    lambda: self._load(subset.isel({dimension: needed}, missing_dims="ignore")),  # noqa: B023
-                    self.title.capitalize(),
-                    self.settings,
-                    reporter,
-                )
+                with readable(self.settings.url):
+                    loaded = subset.isel({dimension: needed}, missing_dims="ignore").compute()
                 part = {channel: np.intersect1d(lacking[channel], batch) for channel in channels}
                 yield Inventory([self._scanned(loaded)], self.grid()), {c: t for c, t in part.items() if len(t)}
 
@@ -208,17 +196,13 @@ class ZarrSource(OfferingSource):
             if levels is not None and levels.ndim:
                 subset = subset.isel({levels.dims[0]: np.isin(levels.values, [c.level or 0 for c in channels])})
         plane, geometry = cf_axes.horizontal(subset[names[0]])
-        if len(plane) == 2:
+        if len(plane) == 2 and not geometry.mesh:
             margin = grid.lat_step / 2 + 2 * geometry.own_grid.lat_step
             latitudes, longitudes = np.array(geometry.latitudes), np.array(geometry.longitudes)
             rows = (latitudes <= grid.north + margin) & (latitudes >= grid.latitudes[-1] - margin)
             cols = (longitudes - grid.west + margin) % 360 <= grid.longitudes[-1] - grid.west + 2 * margin
             subset = subset.isel(dict(zip(plane, (rows, cols), strict=True)))
         return subset
-
-    def _load(self, subset: xr.Dataset) -> xr.Dataset:
-        with network_failures(self.settings.url):
-            return subset.compute()
 
     def _scanned(self, loaded: xr.Dataset) -> RawFile:
         scan = scan_dataset(loaded, self.context.recogniser, whole=self._matches)

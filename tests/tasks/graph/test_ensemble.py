@@ -59,12 +59,14 @@ def test_it_leaves_the_deterministic_model_alone_and_more_members_train_nothing(
     assert trainings_of(once.pipeline(ENSEMBLE, "ensemble.members=7"))["ensemble"].state() == "done"
 
 
-def test_it_starts_as_the_forecaster_itself(once):
+def test_it_starts_as_the_forecaster_with_a_trace_of_diffusion(once):
     jobs = trainings_of(pipeline := once.pipeline(ENSEMBLE))
     fresh, finished = (
         jobs["ensemble"]._model().eval(),
         load_forecaster(jobs["rollout"].output, pipeline.config.runtime),
     )
+    assert 0 < fresh.diffusion.rate.max() <= 0.01
+    fresh.diffusion = None
     given = (
         finished.mean + finished.std * torch.randn(2, 2, 4, 11, 16),
         torch.tensor([3, 9]),

@@ -60,7 +60,9 @@ def test_open_data_takes_only_the_bytes_it_needs_through_faults_and_across_the_c
 
 def test_a_run_that_open_data_lacks_is_an_error_or_a_gap(opendata, tmp_path):
     opendata.unpublished.add(parse_time("2026-11-01T06"))
-    with pytest.raises(BaguanError, match=r"no msl.*2026-11-01T06.*allow_gaps"):
+    with pytest.raises(
+        BaguanError, match=r"no msl.*2026-11-01T06.*http://.*/06z/.*index answers HTTP 404.*allow_gaps"
+    ):
         ingest(tmp_path, opendata.source, ["msl"], "2026-11-01")
     ingested = ingest(tmp_path, opendata.source | {"allow_gaps": True}, ["msl"], "2026-11-01")
     assert (ingested.series(list(ingested.wanted), Period.parse(["2026-11-01"])).times % 24).tolist() == [0, 12, 18]
@@ -75,7 +77,9 @@ def test_what_open_data_lacks_is_named_before_any_download(opendata, tmp_path):
 def test_all_that_ncar_offers_is_regridded_from_its_gaussian_grid(ncar, tmp_path):
     names = [name for name in VARIABLES if name not in ("ssrd", "fdir", "fdir6h", "tp1h")]
     ncar.faults += [("GET", 503), ("GET", "cut")]
-    ingested = ingest(tmp_path, ncar.source, names, PERIOD, statics=STATICS, levels=Ncar.levels)
+    ingested = ingest(
+        tmp_path, ncar.source, names, PERIOD, statics=[one for one in STATICS if one != "cl"], levels=Ncar.levels
+    )
     grid = ingested.archive.grid
     assert grid == Grid.whole_globe(2) and not ncar.faults
     world = atmosphere(grid, False)
@@ -166,7 +170,10 @@ def test_a_shrunken_open_preset_runs_end_to_end(ncar, tmp_path):
     settings |= {"coarse": coarse, "fine": ncar.source | {"resolution": 4}}
     (tmp_path / "mine.yaml").write_text(json.dumps(settings))
     pipeline = Pipeline(
-        load_config(str(tmp_path / "mine.yaml"), ["forecaster.partitions=1", "superres.network.depths=[2]"])
+        load_config(
+            str(tmp_path / "mine.yaml"),
+            ["forecaster.partitions=1", "superres={trunk_steps: 4, network: {depths: [2]}}"],
+        )
     )
     assert run_jobs(pipeline)[-1] == "report"
     assert set(
@@ -176,4 +183,4 @@ def test_a_shrunken_open_preset_runs_end_to_end(ncar, tmp_path):
 
 def test_the_open_preset_asks_ncar_only_for_what_it_offers():
     fine = Pipeline(load_config("open"), read_only=True).ingests["fine"]
-    assert len(fine.wanted) == 79 + 6 and all(fine.source.dates(channel) for channel in fine.wanted)
+    assert len(fine.wanted) == 79 + 5 and all(fine.source.dates(channel) for channel in fine.wanted)

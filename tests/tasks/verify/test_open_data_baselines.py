@@ -1,0 +1,109 @@
+"""ECMWF's past forecasts as baselines and at the boundary. The stand-in's forecasts are perfect."""
+
+import pytest
+import tiny
+import yaml
+from ingesting import IMPATIENT
+from standin_open import OpenData
+
+from baguan.storage.errors import BaguanError
+from baguan.storage.grid import Grid
+from baguan.storage.periods import parse_time
+from baguan.tasks.core.stages import Stage
+from baguan.tasks.graph import handover
+from baguan.tasks.graph.plan import plan_of
+from baguan.tasks.graph.refresh import operations_of
+from baguan.tasks.report.verdicts import heading, verdicts
+from baguan.tasks.verify.operational import read_operational_scores
+from baguan.tasks.verify.scorecard import DIFFERENCES, read_scores
+
+GRID, NAMES = Grid(10.5, 179.5, 0.125, 0.125, 9, 9), ["msl", "z_500", "tp6h"]
+PERIODS = {"train": "2025-06-01/2025-06-03", "validation": "2025-06-04", "test": "2025-06-05/2025-06-07"}
+
+
+@pytest.fixture
+def project(tmp_path):
+    tiny.simulated_dataset(GRID, ["2025-06-01/2025-06-07"], NAMES).to_netcdf(tmp_path / "fine.nc")
+    with OpenData() as service:
+        ifs = {"source": "opendata", "mirror": service.url}
+        settings = {
+            "root": "work",
+            "variables": NAMES,
+            "fine": {"source": "files", "paths": "fine.nc"},
+            **tiny.MODELS,
+        }
+        settings["evaluate"] = {
+            "max_lead_hours": 12,
+            "block_days": 1,
+            "baselines": {"ifs": ifs | {"boundary": True}, "aifs": dict(ifs)},
+        }
+        (tmp_path / "tiny.yaml").write_text(
+            yaml.safe_dump(settings | {"periods": PERIODS, "boundary": {"width": 1}})
+        )
+        (project := tiny.Project(tmp_path)).service = service
+        yield project
+
+
+def test_they_come_with_the_ingest_and_a_baseline_that_wins_is_said_to(project):
+    project.service.unpublished.add(parse_time("2025-06-06T00"))
+    downloads = plan_of(project.pipeline())["downloads"]
+    assert [(one["role"], one["requests"]) for one in downloads] == [
+        ("aifs", 66),
+        ("ifs", 66),
+    ] and not project.service.log
+    assert "ingest aifs +12h 2025" in project.run(until=Stage.INGEST)
+    fetched = len(project.service.log)
+    assert project.run()[-1] == "report" and len(project.service.log) == fetched
+    card = project.pipeline().scorecard
+    scores, differences = read_scores(card), read_scores(card, DIFFERENCES)
+    rmse = scores.query("metric == 'rmse' and lead_hours == 12").set_index(["model", "variable"])
+    for name in NAMES:
+        assert max(rmse.value["ifs", name], rmse.value["aifs", name]) < 0.05 * rmse.value["climatology", name]
+        assert rmse.value["operational", name] == pytest.approx(rmse.value["forecaster", name], rel=0.01)
+    assert set(rmse.starts) == {4} and rmse.boundary["operational", "msl"] == "past forecasts of ifs"
+    assert rmse.boundary["forecaster", "msl"] == "analyses (best case)"
+    found = list(verdicts(scores, differences, ["ifs", "aifs"]))
+    assert [one.variable for one in found] == ["z_500", "msl", "tp6h"] and all(
+        "ifs (" in one.text and "better" not in one.text for one in found
+    )
+    page = project.output("report").read_text()
+    assert page.index(heading(differences)) < page.index(found[0].text) < page.index("<h2")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("periods={train: 2023-01, validation: 2023-02, test: 2023-03}", "It begins on 2024-02-29"),
+        ("boundary.width=0", "needs a 6-hour forecaster with `boundary.width`"),
+        ("evaluate.baselines.aifs.paths=x.nc", "either `paths` or `source: opendata`"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused_before_any_download(project, change, message):
+    with pytest.raises(BaguanError, match=message):
+        project.run(change)
+    assert not project.service.log
+
+
+def test_the_daily_scores_have_the_same_baselines(project, monkeypatch):
+    project.run("evaluate.baselines=null")
+    handover.promote(project.pipeline("evaluate.baselines=null"), tiny.Recorder())
+    for module in ("forecast.cycles", "verify.operational"):
+        monkeypatch.setattr(f"baguan.tasks.{module}.now", lambda: parse_time("2025-06-07T20"))
+    aifs = {"source": "opendata", "model": "aifs", "mirror": project.service.url, **IMPATIENT}
+    cycle, _ = operations_of(
+        project.pipeline(f"boundary.forecasts={aifs}", "operations={lead_hours: 12, wait_minutes: 0}")
+    )
+    assert cycle.run(tiny.Recorder())
+    tiny.simulated_dataset(GRID, ["2025-06-08"], NAMES).to_netcdf(project.folder / "later.nc")
+    _, scoring = operations_of(
+        project.pipeline(f"fine.paths=[{project.folder}/fine.nc, {project.folder}/later.nc]")
+    )
+    assert scoring.run(tiny.Recorder())
+    rmse = read_operational_scores(scoring.operations).query(
+        "metric == 'rmse' and variable == 'msl' and lead_hours == 12"
+    )
+    rmse = rmse.set_index("model").value
+    assert (
+        set(rmse.index) == {"forecaster", "persistence", "ifs", "aifs"}
+        and rmse["aifs"] < 0.05 * rmse["persistence"]
+    )
