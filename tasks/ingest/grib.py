@@ -195,7 +195,9 @@ def _projected(message: int) -> Geometry:
         first = to_degrees.transform(lon, lat, direction="INVERSE")
         x = first[0] + eastwards * number("DiInMetres" if kind == "mercator" else "DxInMetres") * np.arange(cols)
         y = first[1] + northwards * number("DjInMetres" if kind == "mercator" else "DyInMetres") * np.arange(rows)
-    return Geometry.projected(rows, cols, locating(to_degrees, x, y), eastwards * int(number("uvRelativeToGrid")))
+    # Not every template names this bit `uvRelativeToGrid`.
+    along_grid = bool(int(number("resolutionAndComponentFlags")) & 8)
+    return Geometry.projected(rows, cols, locating(to_degrees, x, y), eastwards * along_grid)
 
 
 def _as_rows(message: int, values: np.ndarray) -> np.ndarray:

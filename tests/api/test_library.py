@@ -215,7 +215,7 @@ def test_our_grib_opens_with_cfgrib(finished_once, model, analyses, tmp_path):
     expected, opened = model.forecast(analyses, "12h", START), baguan.open_grib(out)
     assert sum(map(len, cfgrib.open_datasets(out, backend_kwargs={"indexpath": ""}))) == len(expected)
     for theirs, ours in {"t2m": "t2m", "sst": "sst", "z": "z", "tp": "tp6h"}.items():
-        field = expected[ours].squeeze()
+        field = expected[ours].squeeze() * (1000 if theirs == "tp" else 1)
         np.testing.assert_allclose(
             opened[theirs].squeeze(), field, atol=float(field.max() - field.min()) / 2**14, rtol=1e-6
         )

@@ -57,7 +57,7 @@ def test_members_in_grib_open_with_plain_cfgrib(tmp_path):
     fields = {name: part[name].transpose("step", "number", ...) for part in parts for name in part.data_vars}
     assert (fields["t2m"].longitude % 360).values.tolist() == [354, 356, 358, 0]
     np.testing.assert_allclose(fields["t2m"], STATES[:, :, 0], atol=1e-3)
-    np.testing.assert_allclose(fields["tp"], STATES[:, :, 3], atol=1e-6)
+    np.testing.assert_allclose(fields["tp"], 1000 * STATES[:, :, 3], atol=1e-3)
 
 
 def test_quantiles_and_probabilities_in_grib_read_back(tmp_path):
@@ -65,11 +65,11 @@ def test_quantiles_and_probabilities_in_grib_read_back(tmp_path):
         written(tmp_path / "q.grib2", quantiles=[0.1, 0.9], variables=["t2m", "tp6h"])
     ).squeeze()
     np.testing.assert_allclose(found.t2m.sel(quantile=0.9), STATES[:, :, 0].max(axis=1), atol=1e-3)
-    np.testing.assert_allclose(found.tp.sel(quantile=0.1), STATES[:, :, 3].min(axis=1), atol=1e-6)
+    np.testing.assert_allclose(found.tp.sel(quantile=0.1), 1000 * STATES[:, :, 3].min(axis=1), atol=1e-3)
     found = baguan.open_grib(written(tmp_path / "p.grib2", probabilities="t2m<273.15,t2m>275,tp6h>0.005")).squeeze()
     np.testing.assert_allclose(found["t2m below 273.15"], 100 * (STATES[:, :, 0] < 273.15).mean(axis=1), atol=0.01)
     np.testing.assert_allclose(found["t2m above 275"], 100 * (STATES[:, :, 0] > 275).mean(axis=1), atol=0.01)
-    np.testing.assert_allclose(found["tp above 0.005"], 100 * (STATES[:, :, 3] > 0.005).mean(axis=1), atol=0.01)
+    np.testing.assert_allclose(found["tp above 5"], 100 * (STATES[:, :, 3] > 0.005).mean(axis=1), atol=0.01)
 
 
 @pytest.mark.parametrize("west", [-8, -6, -5, -4, -2, 0])

@@ -84,7 +84,14 @@ def write_grib(dataset, kind, path):
             "latitudeOfLastGridPointInDegrees": float(dataset.y[-1]),
             "longitudeOfLastGridPointInDegrees": float(dataset.x[-1]),
         }
-    keys = {"gridType": kind, "shapeOfTheEarth": 6, "Ni": COLS, "Nj": ROWS, **keys, "uvRelativeToGrid": 1}
+    keys = {
+        "gridType": kind,
+        "shapeOfTheEarth": 6,
+        "Ni": COLS,
+        "Nj": ROWS,
+        **keys,
+        "resolutionAndComponentFlags": 56,
+    }
     keys |= {
         "iScansNegatively": 0,
         "jScansPositively": int(dataset.y[1] > dataset.y[0]),
