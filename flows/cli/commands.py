@@ -213,8 +213,10 @@ def forecast(
     ] = None,
     variables: Variables = "",
     area: Area = None,
-    sites: Annotated[str | None, typer.Option(help="A CSV of sites: name, latitude, longitude.")] = None,
+    sites: Annotated[str | None, typer.Option(help="A CSV of sites: name, latitude, longitude, height.")] = None,
     hourly: Annotated[bool, typer.Option("--hourly", help="Interpolate the sites' series to every hour.")] = False,
+    units: Annotated[str, typer.Option(help="Of the sites' values, such as C,hPa,mm,km/h; by default SI.")] = "",
+    timezone: Annotated[str | None, typer.Option(help="Of the sites' times, such as Europe/Paris.")] = None,
     members: Annotated[bool, typer.Option("--members", help="Write an ensemble's members.")] = False,
     quantiles: Annotated[str, typer.Option(help="Write an ensemble's quantiles, such as 0.1,0.5,0.9.")] = "",
     probabilities: Annotated[
@@ -235,7 +237,7 @@ def forecast(
 
     from baguan.tasks.graph.forecast import Options, make_forecast
 
-    product |= {"quantiles": quantiles, "probabilities": probabilities}
+    product |= {"quantiles": quantiles, "probabilities": probabilities, "units": units, "timezone": timezone}
     options = Options(model, source, boundary, downstream, members, product, every, trust_code)
     with (terminal := _terminal()).working_on("forecast"):
         make_forecast(pipeline, init, lead, out, terminal, options)

@@ -105,6 +105,9 @@ def operations(folder: Folder) -> str:
     ]
     lines += [f"**Missed:** {', '.join(missed[-10:])}."] if missed else []
     scores = read_operational_scores(folder).query("metric == 'rmse' and lead_hours in (6, 24, 48, 72, 120)")
+    scores = scores.assign(
+        variable=scores.variable.mask(scores.region == "stations", scores.variable + " at sites")
+    )
     recent = scores[scores.start.isin(sorted(set(scores.start))[-_RECENT_FORECASTS:])]
     baselines = [name for name in recent.model.unique() if name not in ("forecaster", "persistence")]
     rows = [

@@ -73,7 +73,9 @@ def normalised(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         key: absolute(settings[key]) for key in ("root", "scratch", "start_from") if key in settings
     }
     return {
-        key: walked(value) if key in (*_ROLES, "evaluate", "boundary", "operations", "studies") else value
+        key: walked(value)
+        if key in (*_ROLES, "evaluate", "calibration", "boundary", "operations", "studies")
+        else value
         for key, value in settings.items()
     }
 

@@ -29,9 +29,10 @@ from baguan.storage.variables import (
     named_channel,
     parse_channels,
 )
-from baguan.tasks.core.settings import Runtime, Settings, as_list
+from baguan.tasks.core.settings import Runtime, Settings, added, as_list
 from baguan.tasks.forecast.settings import BoundarySettings, OperationsSettings
 from baguan.tasks.ingest.sources import AnySourceSettings
+from baguan.tasks.observations.settings import CalibrationSettings
 from baguan.tasks.superres.settings import SuperresSettings, SynthesisSettings
 from baguan.tasks.training.settings import BaguanSettings, EnsembleSettings, ForecasterSettings
 from baguan.tasks.verify.settings import EvaluateSettings
@@ -199,6 +200,7 @@ class Config(Settings):
     ensemble: EnsembleSettings
     baguan: BaguanSettings
     evaluate: EvaluateSettings
+    calibration: CalibrationSettings | None = added(None, "Corrects sites, as learned on `periods.validation`.")
     refresh: RefreshSettings = RefreshSettings()
     operations: OperationsSettings = OperationsSettings()
     studies: dict[str, dict[str, Any]] = Field({}, description="Your own, and changes to the built-in ones.")

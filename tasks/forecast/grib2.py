@@ -13,7 +13,6 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
 from baguan.tasks.forecast.distribution import Event
-from baguan.tasks.forecast.selection import WIND_HEIGHTS
 from baguan.tasks.forecast.writer import Forecast, States
 from baguan.tasks.ingest.grib_writer import GribEncoder
 
@@ -35,7 +34,7 @@ _WINDS = {
         "scaledValueOfFirstFixedSurface": height,
     }
     for name, number in (("wd", 0), ("ws", 1))
-    for height in WIND_HEIGHTS
+    for height in range(10, 301)
 }
 
 

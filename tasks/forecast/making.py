@@ -37,6 +37,8 @@ def model_with_members(model: FinishedModel, product: Product) -> FinishedModel:
     """The routes through Baguan's several leads are members too, but they are no measure of the error."""
     if model.about.architecture.noise or (product.members and len(model.files) > 1):
         return model
+    if not model.ensemble_model and model.calibration and product.sites and not product.members:
+        return model  # Its past errors at the sites give the quantiles.
     if not model.ensemble_model:
         raise BaguanError(
             "This model is deterministic, so it has no members, quantiles or probabilities. "
@@ -75,6 +77,13 @@ class Forecasting:
     def fitness(self) -> Fitness:
         about, catalogue = self.model.about, self.conditions.context.recogniser.catalogue
         return Fitness.of(self.ensemble.main, about.channels, about.grid, catalogue)
+
+    def orography(self) -> np.ndarray | None:
+        """(rows, cols) in metres. None if the model has none, or does not say how it was standardised."""
+        about = self.model.about
+        if not (moments := about.stored.get("orography") or self.model.notes.get("orography")):
+            return None
+        return self.ensemble.main.statics[about.statics.index("z_surface")].cpu().numpy() * moments[1] + moments[0]
 
     def of_members(self, product: Product) -> "Forecasting":
         """With the model that gives the members which a product asks for."""
@@ -143,7 +152,12 @@ class Forecasting:
             return initial()[0, -1] if about.architecture.history > 1 else initial()[0]
 
         axis = member_axis(self.most_members(lead_hours)) if members else None
-        return Forecast(about.channels, about.grid, start, attributes, axis, initial=newest), states()
+        forecast = Forecast(
+            about.channels, about.grid, start, attributes, axis, initial=newest, orography=self.orography
+        )
+        return replace(
+            forecast, calibration=self.model.calibration, random=bool(about.architecture.noise)
+        ), states()
 
 
 def as_forcing(boundaries: Sequence[np.ndarray], first_times: Sequence[int]) -> Forcing:

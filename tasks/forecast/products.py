@@ -72,7 +72,7 @@ class ProductWriter:
             raise BaguanError(f"{path} is the list of sites. Choose another `--out`.")
         with appearing_whole(path) as unfinished:
             if self.sites is not None:
-                write_sites(unfinished, forecast, states, self.sites, self.distribution, self.product.hourly)
+                write_sites(unfinished, forecast, states, self.sites, self.product)
             elif kind == "grib2":
                 write_grib2(unfinished, *self.selected(forecast, states), self.distribution.events)
             else:

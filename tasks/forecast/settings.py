@@ -1,6 +1,7 @@
 """The settings of boundaries, of what a forecast is written as, and of operations."""
 
 import re
+import zoneinfo
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -14,7 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from baguan.tasks.core.settings import Settings, as_list
+from baguan.tasks.core.settings import Settings, added, as_list
+from baguan.tasks.forecast.site_units import conversions
 from baguan.tasks.ingest.settings import AreaSetting, OpenDataSettings
 from baguan.tasks.observations.settings import Paths
 
@@ -61,6 +63,24 @@ class Product(Settings):
         [], max_length=99, description="The ensemble's probabilities of events such as `t2m<273.15`, in SI units."
     )
 
+    units: Annotated[list[str], BeforeValidator(_between_commas)] = added(
+        [], "Of sites, such as [C, hPa, mm, km/h]."
+    )
+    timezone: str | None = added(None, "Of the sites' times, such as Europe/Paris; by default UTC.")
+
+    @field_validator("units")
+    @classmethod
+    def _known_units(cls, units: list[str]) -> list[str]:
+        conversions(units)
+        return units
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, zone: str | None) -> str | None:
+        if zone is not None and zone not in zoneinfo.available_timezones():
+            raise ValueError("write a zone such as Europe/Paris")
+        return zone
+
     @property
     def of_ensemble(self) -> bool:
         return bool(self.members or self.quantiles or self.probabilities)
@@ -81,6 +101,8 @@ class Product(Settings):
             raise ValueError("sites are written as csv, and a csv needs sites")
         if self.hourly and not self.sites:
             raise ValueError("only the series of sites can be hourly")
+        if (self.units or self.timezone) and not self.sites:
+            raise ValueError("only the series of sites take units and a time zone")
         if self.area and self.sites:
             raise ValueError("give an area or sites, not both")
         return self

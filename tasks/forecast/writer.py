@@ -16,6 +16,7 @@ from baguan.storage.grid import Grid
 from baguan.storage.periods import to_datetime, to_datetime64, to_hours
 from baguan.storage.variables import Channel, Variable
 from baguan.storage.zarr_layout import COORDINATE_ATTRIBUTES, consolidate
+from baguan.tasks.model.files import Stored
 
 # Each lead in hours, and its state (channels, rows, cols).
 States = Iterable[tuple[int, np.ndarray]]
@@ -91,6 +92,11 @@ class Forecast:
     # The input channels at the start.
     initial: Callable[[], np.ndarray] | None = None
     is_analysis: bool = False
+    # For sites: the model's ground (rows, cols) in metres, its calibration, and whether its members are random
+    # draws.
+    orography: Callable[[], np.ndarray | None] = lambda: None
+    calibration: Stored | None = None
+    random: bool = False
 
     def dataset(self, lead: int, state: np.ndarray) -> xr.Dataset:
         """One time, from the `state` (channels, rows, cols) that is `lead` hours after the start."""

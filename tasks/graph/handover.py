@@ -46,7 +46,19 @@ def _export(pipeline: Pipeline, trained: FinishedModel, path: Path, reporter: Re
         extras[SCORES] = stored.scorecard.read(SCORES)
     else:
         reporter.warn("The model has not been scored, so it goes without scores. `baguan run` makes them.")
-    model = replace(trained, notes={"name": config.name, "credits": credits, "origins": origins})
+    if config.calibration and not trained.calibration:
+        reporter.warn(
+            "The model goes without a calibration of its sites. `baguan run` makes that of this config's model."
+        )
+    model = replace(
+        trained,
+        notes={
+            "name": config.name,
+            "credits": credits,
+            "origins": origins,
+            "orography": trained.notes.get("orography"),
+        },
+    )
     model.export(path, extras)
     return model
 

@@ -18,6 +18,7 @@ from baguan.tasks.model.exported import FinishedModel, open_exported
 from baguan.tasks.model.files import WEIGHTS, Description
 from baguan.tasks.model.routes import Pruning
 from baguan.tasks.training.lineage import Ancestor, folder_of
+from baguan.tasks.verify.past import OPERATIONAL
 
 PROMOTED = "promoted"
 _USUAL_MEMBERS = 10
@@ -40,11 +41,24 @@ def trained_model(pipeline: Pipeline, downstream: str | None = None) -> Finished
         )
     pruning = Pruning() if downstream else recipe.forecaster.pruning
     downscalers = {job.channel.name: job.output for job in recipe.superres if job.state() == "done"}
-    members = None
+    calibrations = (
+        {}
+        if downstream
+        else {name: job.output for name, job in pipeline.calibrations.items() if job.state() == "done"}
+    )
+    # For models from before their descriptions had it.
+    notes, members = {"orography": jobs[0].experiment.orography_moments()}, None
     if not downstream and recipe.ensemble and recipe.ensemble.jobs[6].state() == "done":
-        members = FinishedModel({6: recipe.ensemble.jobs[6].output}, recipe.ensemble.pruning)
+        members = FinishedModel(
+            {6: recipe.ensemble.jobs[6].output}, recipe.ensemble.pruning, calibration=calibrations.get("ensemble")
+        )
     return FinishedModel(
-        {job.architecture.lead_hours: job.output for job in jobs}, pruning, {}, downscalers, members
+        {job.architecture.lead_hours: job.output for job in jobs},
+        pruning,
+        notes,
+        downscalers,
+        members,
+        calibrations.get(OPERATIONAL) or calibrations.get("forecaster"),
     )
 
 

@@ -42,6 +42,7 @@ from baguan.tasks.training.lineage import place_of
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.past import OpenDataBaseline
 from baguan.tasks.verify.scorecard import SCORES, ScorecardJob
+from baguan.tasks.verify.sites import CalibrationJob
 from baguan.tasks.verify.verification import Verification
 
 _GARBAGE_BYTES = 50e6
@@ -174,6 +175,11 @@ class Pipeline:
         fetched = any(one.source == "opendata" for one in self.config.evaluate.baselines.values())
         baselines = self.baselines if fetched and not self.obstacle(Stage.EVALUATE) else ()
         return {one.name: list(one.past.ingests.values()) for one in baselines if isinstance(one, OpenDataBaseline)}
+
+    @cached_property
+    def calibrations(self) -> dict[str, CalibrationJob]:
+        """Of the forecaster and of all that it is held against, by their names."""
+        return _module_of(Stage.EVALUATE).calibrations_of(self)
 
     @cached_property
     def scorecard(self) -> ScorecardJob:

@@ -8,6 +8,7 @@ from baguan.tasks.graph.models import PROMOTED
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.verify.operational import OperationalScoreJob
+from baguan.tasks.verify.operational_sites import SiteReports
 
 
 def refresh_of(pipeline: Pipeline, role: str) -> Ingest | None:
@@ -37,7 +38,13 @@ def operations_of(pipeline: Pipeline) -> tuple[CycleJob, OperationalScoreJob] | 
     baselines = {
         name: one.open_data(name) for name, one in config.evaluate.baselines.items() if one.source == "opendata"
     }
+    files = (
+        config.calibration,
+        stations if (stations := config.evaluate.stations) and stations.source == "csv" else None,
+    )
+    patterns = [pattern for one in files if one for pattern in one.paths]
+    sites = SiteReports(patterns, forecasting) if patterns else None
     return (
         CycleJob(forecasting, config.operations, promotions.folder),
-        OperationalScoreJob(promotions.folder, forecasting.conditions, trained_on, baselines),
+        OperationalScoreJob(promotions.folder, forecasting.conditions, trained_on, baselines, sites),
     )

@@ -69,7 +69,7 @@ def trial_config(pipeline: Pipeline, root: str, steps: int) -> Config:
     for role in ("coarse", "fine"):
         grid = astuple(pipeline.ingests[role].archive.grid) if role in pipeline.ingests else None
         settings[role] = grid and {"source": "simulated", "like": "ifs", "resolution": grid[2], "grid": grid}
-    trial = Config(**settings | {"root": root, "scratch": None, "periods": periods})
+    trial = Config(**settings | {"root": root, "scratch": None, "calibration": None, "periods": periods})
     trial.loaded_from(config.file, {}, named=True)
     return trial
 

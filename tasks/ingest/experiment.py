@@ -4,12 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
+from baguan.storage.archive import STATIC_TIME
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.outputs import Output
 from baguan.storage.periods import Period, Periods
 from baguan.storage.series import Series
-from baguan.storage.variables import Channel
+from baguan.storage.variables import GRAVITY, Channel
 from baguan.tasks.core.jobs import OutputJob
 from baguan.tasks.core.settings import Runtime
 from baguan.tasks.core.stages import Stage
@@ -57,6 +60,16 @@ class Experiment:
     def held_bytes(self, *periods: str) -> float:
         """As much of that as a task keeps in memory."""
         return min(self.runtime.memory_gb * 1e9, self.period_bytes(*periods))
+
+    def orography(self) -> np.ndarray | None:
+        """(rows, cols) in metres, if `z_surface` is among the statics."""
+        own = [channel for channel in self.statics if channel.name == "z_surface"]
+        return self.fine.series(own).read([STATIC_TIME])[0, 0] / GRAVITY if own else None
+
+    def orography_moments(self) -> list[float] | None:
+        """The mean and deviation in metres that undo the standardising of a model's `z_surface`."""
+        heights = self.orography()
+        return None if heights is None else [float(one(heights, dtype=float)) for one in (np.nanmean, np.nanstd)]
 
     def real(self, period: Period) -> Series:
         return self.fine.series(self.channels, period)

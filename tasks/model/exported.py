@@ -27,13 +27,15 @@ _MOST_UNPACKED_RATIO = 20
 @dataclass(frozen=True)
 class FinishedModel:
     """`files` are by lead. `notes` say where it came from, and where its forecasts usually start.
-    `downscalers` are its super-resolution models, by channel, and `ensemble_model` its fine-tuning with noise."""
+    `downscalers` are its super-resolution models, by channel, and `ensemble_model` its fine-tuning with noise. The
+    `calibration` is of its sites."""
 
     files: Mapping[int, Stored]
     pruning: Pruning
     notes: dict[str, Any] = field(default_factory=dict)
     downscalers: Mapping[str, Stored] = field(default_factory=dict)
     ensemble_model: "FinishedModel | None" = None
+    calibration: Stored | None = None
 
     @cached_property
     def id(self) -> str:
@@ -67,6 +69,11 @@ class FinishedModel:
                     "members": own.pruning.members,
                     "files": _add_model(archive, "ensemble", own.main),
                 }
+            calibrations = {"forecaster": self.calibration, "ensemble": own and own.calibration}
+            if added := {
+                name: _add_files(archive, f"calibration/{name}", one) for name, one in calibrations.items() if one
+            }:
+                contents["calibration"] = added
             for name, data in {_CONTENTS: json.dumps(contents | self.notes, indent=1).encode(), **extras}.items():
                 _add(archive, name, data)
 
@@ -78,6 +85,12 @@ def _add_model(archive: zipfile.ZipFile, folder: str, model: Stored) -> dict[str
     for name, data in files.items():
         _add(archive, f"{folder}/{name}", data)
     return {name: digest_bytes(data) for name, data in files.items()}
+
+
+def _add_files(archive: zipfile.ZipFile, folder: str, stored: Stored) -> dict[str, str]:
+    for name in (WEIGHTS, DESCRIPTION):
+        _add(archive, f"{folder}/{name}", stored.read(name))
+    return {name: digest_bytes(stored.read(name)) for name in (WEIGHTS, DESCRIPTION)}
 
 
 def _add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
@@ -141,11 +154,24 @@ def open_exported(location: str) -> FinishedModel:
             name: _Member(location, f"superres/{name}", digests)
             for name, digests in contents.pop("superres", {}).items()
         }
+        calibrations = {
+            name: _Member(location, f"calibration/{name}", digests)
+            for name, digests in contents.pop("calibration", {}).items()
+        }
         if ensemble := contents.pop("ensemble", None):
             ensemble = FinishedModel(
-                {6: _Member(location, "ensemble", ensemble["files"])}, Pruning(ensemble["members"])
+                {6: _Member(location, "ensemble", ensemble["files"])},
+                Pruning(ensemble["members"]),
+                calibration=calibrations.get("ensemble"),
             )
-        model = FinishedModel(files, Pruning(**contents.pop("pruning")), contents, downscalers, ensemble)
+        model = FinishedModel(
+            files,
+            Pruning(**contents.pop("pruning")),
+            contents,
+            downscalers,
+            ensemble,
+            calibrations.get("forecaster"),
+        )
         if contents.pop("id") != model.id:
             raise ValueError("its contents have changed")
     return model

@@ -53,8 +53,8 @@ def _doubt(quantity: str, reported: pd.Series, analysed: pd.Series) -> str | Non
     return "Fahrenheit or tenths. Head it like `temperature (F)` or `temperature (C)`" if wrong else None
 
 
-def require_agreement(reports: pd.DataFrame, analyses: Analyses) -> None:
-    """`reports` are as `station_rows` gives them, and on the grid."""
+def require_agreement(reports: pd.DataFrame, analyses: Analyses, each: bool = True) -> None:
+    """`reports` are as `station_rows` gives them, and on the grid. Without `each`, only whole files are doubted."""
     for quantity in analyses.quantities:
         both = reports.assign(analysed=analyses.at(reports, quantity)).dropna(subset=[quantity, "analysed"])
         what = "temperature" if quantity == "t2m" else "wind speed"
@@ -69,7 +69,7 @@ def require_agreement(reports: pd.DataFrame, analyses: Analyses) -> None:
             gross = (error.abs() > _MOST_FROM_ANALYSIS) | ((error - usual).abs() > _MOST_FROM_USUAL)
         else:
             gross = error > _MOST_WIND_EXCESS
-        if gross.any():
+        if each and gross.any():
             row = both.loc[line := error[gross].abs().idxmax()]
             raise BaguanError(
                 f"{row.file}, line {row.line}: the {what} is {abs(error[line]):.0f} "

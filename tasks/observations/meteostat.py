@@ -14,7 +14,7 @@ from baguan.storage.errors import BaguanError
 from baguan.storage.periods import split_by_calendar, to_hours
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.ingest.services.transfer import Gone, download, retrying
-from baguan.tasks.observations import cells
+from baguan.tasks.observations import cells, heights
 from baguan.tasks.observations.settings import MeteostatSettings
 from baguan.tasks.observations.tables import read_table
 
@@ -32,17 +32,25 @@ def station_key(text: str) -> str:
 
 
 def read_station_list(path: Path) -> pd.DataFrame:
-    """From `stations.db` or a CSV: id, latitude and longitude."""
+    """From `stations.db` or a CSV: id, latitude, longitude, and the height if it has that."""
     if path.suffix.lower() != ".db":
-        table = read_table(path, {**cells.POSITION, "id": ("id", "station")}, ("id", "latitude", "longitude"))
+        table = read_table(
+            path, {**cells.POSITION, **heights.HEADINGS, "id": ("id", "station")}, ("id", "latitude", "longitude")
+        )
         latitude, longitude = cells.positions(table)
         ids = table.cells.id.str.lstrip("'").str.upper()
         ids = ids.mask(ids.str.isdecimal(), ids.str.zfill(5))
-        return pd.DataFrame({"id": ids, "latitude": latitude, "longitude": longitude}).drop_duplicates("id")
+        columns = {"id": ids, "latitude": latitude, "longitude": longitude}
+        return pd.DataFrame(
+            columns | ({"height": heights.heights_in(table)} if "height" in table else {})
+        ).drop_duplicates("id")
     try:
         with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
-            return pd.read_sql("select id, latitude, longitude from stations", database).dropna()
-    except (sqlite3.Error, pd.errors.DatabaseError) as error:
+            stations = pd.read_sql("select * from stations", database).rename(columns={"elevation": "height"})
+            return stations.filter(["id", "latitude", "longitude", "height"]).dropna(
+                subset=["id", "latitude", "longitude"]
+            )
+    except (sqlite3.Error, pd.errors.DatabaseError, KeyError) as error:
         raise BaguanError(f"{path} is not Meteostat's station list ({error}). Delete or replace it.") from None
 
 

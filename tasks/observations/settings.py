@@ -15,6 +15,10 @@ class StationCsvSettings(Settings):
     paths: Paths = Field(min_length=1, description="Files, folders or globs.")
 
 
+class CalibrationSettings(Settings):
+    paths: Paths = Field(min_length=1, description="CSV files of measurements at your sites, or folders or globs.")
+
+
 class MeteostatSettings(RetrySettings):
     source: Literal["meteostat"]
     paths: Paths = Field([], description="Hourly files that you already have; by default they are fetched.")

@@ -1,9 +1,10 @@
 """The jobs that bring observations under the root, with the ingest, so that scoring needs no network or files."""
 
 import io
+import json
 import shutil
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pandas as pd
 import safetensors.numpy
 
 from baguan.storage.errors import BaguanError
-from baguan.storage.fingerprint import fingerprint
+from baguan.storage.fingerprint import canonical_json, fingerprint
 from baguan.storage.folder import Folder
 from baguan.storage.grid import Grid
 from baguan.storage.periods import Period, split_by_calendar
@@ -23,13 +24,14 @@ from baguan.tasks.ingest.user_files import UserFiles
 from baguan.tasks.observations import meteostat
 from baguan.tasks.observations.agreement import Analyses, require_agreement
 from baguan.tasks.observations.ibtracs import read_ibtracs
+from baguan.tasks.observations.quantities import measurable
 from baguan.tasks.observations.settings import MeteostatSettings, StationSettings
 from baguan.tasks.observations.sites import within
-from baguan.tasks.observations.station_csv import QUANTITIES, merged_reports, read_station_csv, station_rows
+from baguan.tasks.observations.station_csv import QUANTITIES, merged_reports, station_rows
 
-_PLACES, _FIXES = "places.safetensors", "fixes.json"
+_PLACES, _ABOUT, _FIXES = "places.safetensors", "stations.json", "fixes.json"
 # Raise it when the same station file gives other reports.
-_CSV_VERSION = 2
+_CSV_VERSION = 3
 
 
 class ObservationJob(OutputJob):
@@ -59,7 +61,10 @@ class BestTracksJob(ObservationJob):
 
 
 class StationsJob(ObservationJob):
-    """Keeps the reports at 00, 06, 12 and 18 UTC of the stations on the grid, a file for each month."""
+    """Keeps the reports at 00, 06, 12 and 18 UTC of the stations on the grid, a file for each month.
+
+    Those of a `calibration` may be none at all, and a wild value among them is left to its robust fit.
+    """
 
     def __init__(
         self,
@@ -70,34 +75,50 @@ class StationsJob(ObservationJob):
         grid: Grid,
         period: Period,
         analyses: Analyses,
+        subject: str = "stations",
+        calibration: bool = False,
     ) -> None:
+        self.calibration, self.measurable = calibration, measurable(analyses.channels)
         self.listed = [settings.locations] if isinstance(settings, MeteostatSettings) and settings.locations else []
         self.analyses, self.needs_analyses = analyses, not isinstance(settings, MeteostatSettings)
-        reading = (_CSV_VERSION, *analyses.quantities) if self.needs_analyses else ()
-        files = UserFiles([*self.listed, *settings.paths], "evaluate.stations", owner, root, reading)
-        super().__init__("stations", files, grid, period)
+        reading = (_CSV_VERSION, *self.measurable) if self.needs_analyses else ()
+        files = UserFiles(
+            [*self.listed, *settings.paths],
+            "calibration" if calibration else "evaluate.stations",
+            owner,
+            root,
+            reading,
+        )
+        super().__init__(subject, files, grid, period)
         self.settings, self.scratch = settings, scratch
         self._month = lru_cache(maxsize=3)(lambda label: safetensors.numpy.load(self.output.read(label)))
 
     def inputs(self) -> dict[str, Any]:
-        return super().inputs() | {"source": self.settings.source}
+        return (
+            super().inputs()
+            | {"source": self.settings.source}
+            | ({"calibration": True} if self.calibration else {})
+        )
 
     def check(self) -> None:
         """Raises now for what is wrong with the files themselves, since the job itself waits for the analyses."""
         if self.needs_analyses and self.state() != "done":
-            read_station_csv(self.files.paths, self.period.times(6))
+            merged_reports(station_rows(self.files.paths, self.period.times(6), self.analyses.channels))
 
     def build(self, reporter: Reporter) -> None:
         times, downloads = self.period.times(6), self.scratch / f"meteostat-{fingerprint(self.decided_by)}"
         if isinstance(self.settings, MeteostatSettings):
             reports = self._meteostat(meteostat.Fetcher(self.settings, downloads, reporter), times)
         else:
-            rows = station_rows(self.files.paths, times)
-            require_agreement(rows[within(self.grid, rows.latitude, rows.longitude)], self.analyses)
-            reports = merged_reports(rows)
+            rows = station_rows(self.files.paths, times, self.analyses.channels, reporter)
+            require_agreement(
+                rows[within(self.grid, rows.latitude, rows.longitude)], self.analyses, not self.calibration
+            )
+            reports = merged_reports(rows, [*(name for name in self.measurable if name in rows), "name", "height"])
         reports = reports[within(self.grid, reports.latitude, reports.longitude)]
-        reports = reports.dropna(subset=list(QUANTITIES), how="all")
-        if reports.empty:
+        quantities = [name for name in dict.fromkeys([*QUANTITIES, *self.measurable]) if name in reports]
+        reports = reports.dropna(subset=quantities, how="all")
+        if reports.empty and not self.calibration:
             raise BaguanError(
                 f"`evaluate.stations` has no report at 00, 06, 12 or 18 UTC in {self.period} on the grid "
                 f"({self.grid}). Check its times, latitudes and longitudes."
@@ -106,10 +127,14 @@ class StationsJob(ObservationJob):
         number, places = stations.ngroup().to_numpy(), stations.size().index.to_frame()
         axes = {axis: np.ascontiguousarray(places[axis], float) for axis in ("latitude", "longitude")}
         self.output.write(_PLACES, safetensors.numpy.save(axes))
+        about = {"quantities": quantities, "names": stations["name"].first().tolist()}
+        self.output.write(
+            _ABOUT, canonical_json(about | {"heights": stations["height"].median().tolist()}).encode()
+        )
         for label, month in split_by_calendar(times, "M").items():
             own = reports.time.isin(month).to_numpy()
-            values = np.full((len(month), len(places), len(QUANTITIES)), np.nan, np.float32)
-            values[np.searchsorted(month, reports.time[own]), number[own]] = reports.loc[own, list(QUANTITIES)]
+            values = np.full((len(month), len(places), len(quantities)), np.nan, np.float32)
+            values[np.searchsorted(month, reports.time[own]), number[own]] = reports.loc[own, quantities]
             self.output.write(f"{label}.safetensors", safetensors.numpy.save({"times": month, "values": values}))
         reporter.info(f"{len(reports)} reports from {len(places)} stations.")
         self.files.remember()
@@ -125,7 +150,11 @@ class StationsJob(ObservationJob):
         places = {meteostat.station_key(row.id): row for row in stations.itertuples()}
         files: Iterable[Path] = self.files.paths[1:] if self.settings.paths else fetcher.hourly(stations.id, times)
         parts = [
-            pd.DataFrame(dict.fromkeys(["station", "latitude", "longitude", "time", *QUANTITIES], np.empty(0)))
+            pd.DataFrame(
+                dict.fromkeys(
+                    ["station", "latitude", "longitude", "time", "name", "height", *QUANTITIES], np.empty(0)
+                )
+            )
         ]
         for path in files:
             if place := places.get(key := meteostat.station_key(path.name.partition(".")[0])):
@@ -135,15 +164,37 @@ class StationsJob(ObservationJob):
                     if not self.settings.paths:
                         path.unlink()
                     raise
-                parts.append(reports.assign(station=key, latitude=place.latitude, longitude=place.longitude))
+                where = {
+                    "latitude": place.latitude,
+                    "longitude": place.longitude,
+                    "height": getattr(place, "height", None),
+                }
+                parts.append(reports.assign(station=key, name=place.id, **where).astype({"height": float}))
         return pd.concat(parts[1:] or parts, ignore_index=True)
 
     def places(self) -> tuple[np.ndarray, np.ndarray]:
         axes = safetensors.numpy.load(self.output.read(_PLACES))
         return axes["latitude"], axes["longitude"]
 
+    @cached_property
+    def _about(self) -> dict[str, Any]:
+        if _ABOUT in self.output.names():
+            return json.loads(self.output.read(_ABOUT))
+        count = len(self.places()[0])  # The first version kept no more than the places.
+        return {"quantities": list(QUANTITIES), "names": [""] * count, "heights": [np.nan] * count}
+
+    @property
+    def quantities(self) -> list[str]:
+        return self._about["quantities"]
+
+    def sites(self) -> pd.DataFrame:
+        """site, latitude, longitude, and height in metres or NaN."""
+        (latitude, longitude), about = self.places(), self._about
+        columns = {"site": about["names"], "latitude": latitude, "longitude": longitude}
+        return pd.DataFrame(columns | {"height": np.array(about["heights"], float)})
+
     def at(self, times: np.ndarray) -> np.ndarray:
-        """(times, stations, `QUANTITIES`) for sorted 6-hourly times of the period, NaN without a report."""
+        """(times, stations, `quantities`) for sorted 6-hourly times of the period, NaN without a report."""
         months = (
             (self._month(f"{label}.safetensors"), own) for label, own in split_by_calendar(times, "M").items()
         )

@@ -31,6 +31,8 @@ class Table:
     cells: pd.DataFrame
     headings: dict[str, str]
     units: dict[str, str]
+    # The other columns whose headings state units.
+    unread: tuple[str, ...] = ()
 
     def __contains__(self, column: str) -> bool:
         return column in self.cells
@@ -112,4 +114,7 @@ def read_table(path: Path, known: Headings, required: Sequence[str]) -> Table:
         ) from None
     cells = pd.DataFrame(list(rows.values()), list(rows), list(places), dtype=str)
     units = {column: plain_heading(header[place])[1] for column, place in places.items()}
-    return Table(path, cells, {column: names[place] for column, place in places.items()}, units)
+    unread = tuple(
+        cell.strip() for i, cell in enumerate(header) if i not in places.values() and plain_heading(cell)[1]
+    )
+    return Table(path, cells, {column: names[place] for column, place in places.items()}, units, unread)

@@ -148,3 +148,28 @@ def training_curves(curves: Mapping[str, list[list[float]]]) -> Figure:
         panel.locator_params(nbins=5)
         _label(panel, name, "Step", "Loss (normalised)")
     return _with_legend(figure)
+
+
+def site_maps(scores: pd.DataFrame, title: str) -> Figure:
+    """A panel for each model, from rows of `sites.csv` for one variable and lead."""
+    models = scores.groupby("model", sort=False)
+    figure, panels = _panels(len(models))
+    centre, largest = scores.longitude.iloc[0], scores.rmse.quantile(0.98)
+    for axes, (model, own) in zip(panels, models, strict=False):
+        east = (own.longitude - centre + 180) % 360 - 180 + centre
+        dots = axes.scatter(
+            east,
+            own.latitude,
+            c=own.rmse,
+            s=min(60, 4000 / len(own)),
+            vmin=0,
+            vmax=largest,
+            cmap="YlOrRd",
+            edgecolors="0.4",
+            linewidths=0.3,
+        )
+        axes.set_title(str(model), fontsize=10, parse_math=False)
+        axes.set_aspect(1 / max(0.2, math.cos(math.radians(own.latitude.mean()))), adjustable="datalim")
+        figure.colorbar(dots, ax=axes)
+    figure.suptitle(f"{title} ({scores.units.iloc[0]}), by longitude and latitude", parse_math=False)
+    return figure

@@ -17,6 +17,7 @@ from baguan.tasks.report import figures
 from baguan.tasks.report.maps import Atlas
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.scorecard import SPECTRA, TRACKS, ScorecardJob, read_scores
+from baguan.tasks.verify.sites import SITES
 
 _SKILL = {"rmse": "RMSE", "acc": "ACC", "bias": "Bias", "activity": "Activity"}
 _PROBABILISTIC = {"crps_fair": "Fair CRPS", "spread_skill": "Spread over skill", "coverage_10_90": "Within 10–90%"}
@@ -38,7 +39,16 @@ class Pictures:
         self.scores = self._all[self._all.model.map(scorecard.__contains__)]
 
     def __iter__(self) -> Iterator[Picture]:
-        parts = (self.maps, self.superres, self.skill, self.spectra, self.extremes, self.stations, self.cyclones)
+        parts = (
+            self.maps,
+            self.superres,
+            self.skill,
+            self.spectra,
+            self.extremes,
+            self.stations,
+            self.sites,
+            self.cyclones,
+        )
         for part in (*parts, self.ensemble, self.probabilistic, self.regional, self.training):
             for subject, figure in part():
                 yield Picture(part.__name__, subject, figure)
@@ -49,6 +59,13 @@ class Pictures:
         masks = [channel for channel in experiment.statics if channel.name == "lsm"]
         land = experiment.fine.archive.read(masks[0], [STATIC_TIME])[0] if masks else None
         return Atlas(experiment.grid, experiment.data_label == "simulated", land)
+
+    def sites(self) -> Iterator[tuple[str, Figure]]:
+        """Each site's RMSE a day ahead, or at the last lead, with one scale for all models."""
+        table = read_scores(self.scorecard, SITES) if self.scorecard.sites else pd.DataFrame(columns=["variable"])
+        for name, own in table.groupby("variable", sort=False):
+            lead = min(24, own.lead_hours.max())
+            yield f"{name} at {lead} h", figures.site_maps(own[own.lead_hours == lead], f"{name}: RMSE at {lead} h")
 
     def _title(self, channel: Channel, when: str) -> str:
         level = f" at {channel.level} hPa" if channel.level else ""

@@ -198,6 +198,7 @@ class ForecasterJob(TrainingJob):
         self.describe(
             **self.architecture.model_dump(mode="json"),
             stage=self.stage,
+            orography=self.experiment.orography_moments(),
             periods={name: str(getattr(self.experiment.periods, name)) for name in used},
             **lineage_of(
                 [*self.statistics.jobs, *(job for job in self._superres if job.state() == "done")],

@@ -1,5 +1,6 @@
 """Scoring the scheduled forecasts as their analyses arrive."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.model.interpolation import interpolate
 from baguan.tasks.observations.spreadsheets import csv_bytes, read_csv_bytes
 from baguan.tasks.verify.errors import error_statistics, metrics
+from baguan.tasks.verify.operational_sites import SiteReports
 from baguan.tasks.verify.regions import Regions
 
 SCORES = "scores.csv"
@@ -55,6 +57,15 @@ def read_operational_scores(operations: Folder) -> pd.DataFrame:
     return read_csv_bytes(operations.read(SCORES), dtype={"baguan_model": str})
 
 
+@contextlib.contextmanager
+def _local(folder: Folder) -> Iterator[Path]:
+    """The file of a published forecast."""
+    with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
+        if not (path := Path(folder.locate(FORECAST))).is_absolute():
+            folder.fs.get_file(folder.locate(FORECAST), str(path := Path(scratch) / FORECAST))
+        yield path
+
+
 class OperationalScoreJob(Job):
     """Against the source that forecasts start from, and for what that lacks, the archive that was `trained_on`."""
 
@@ -66,8 +77,9 @@ class OperationalScoreJob(Job):
         conditions: InitialConditions,
         trained_on: Ingest | None,
         baselines: Mapping[str, OpenDataSettings],
+        sites: SiteReports | None = None,
     ) -> None:
-        self.baselines = baselines
+        self.baselines, self.sites = baselines, sites
         self.operations, self.conditions, self.trained_on = operations, conditions, trained_on
 
     def state(self) -> State:
@@ -79,7 +91,10 @@ class OperationalScoreJob(Job):
             latest = self.conditions.latest() or 0
             rows = list[list[Any]]()
             for start, folder in published(self.operations, now() - _SCORED_WITHIN_HOURS).items():
-                note, own = folder.read_json(NOTE), scores[scores.start == format_time(start)]
+                note, own = (
+                    folder.read_json(NOTE),
+                    scores[(scores.start == format_time(start)) & (scores.region == "all")],
+                )
                 require_format(note["format"], FORMAT_VERSION, folder.url)
                 (step, last), channels = note["leads"], [Channel.from_json(one) for one in note["channels"]]
                 scored = set(zip(own.variable, own.lead_hours, strict=True))
@@ -89,6 +104,7 @@ class OperationalScoreJob(Job):
                 ]
                 if todo and Grid(**note["grid"]) == self.conditions.grid:
                     rows += self._rows(start, folder, note, self._truths(start, todo, reporter), reporter)
+            rows += self._site_rows(scores)
             if rows:
                 scores = pd.concat([scores, pd.DataFrame(rows, columns=_COLUMNS)][scores.empty :])
                 self.operations.write(SCORES, csv_bytes(scores))
@@ -97,6 +113,42 @@ class OperationalScoreJob(Job):
                     f"{self.operations.locate(SCORES)}."
                 )
         return bool(rows)
+
+    def _site_rows(self, scores: pd.DataFrame) -> Iterator[list[Any]]:
+        """A lead is scored once, with the reports that have come by then. Only the promoted model's forecasts
+        are."""
+        forecasts = published(self.operations, now() - _SCORED_WITHIN_HOURS)
+        if not (self.sites and forecasts):
+            return
+        reports, scored = (
+            self.sites.at(np.arange(min(forecasts) // 6 * 6, now() + 1, 6)),
+            scores[scores.region == "stations"],
+        )
+        for start, folder in forecasts.items():
+            note, done = folder.read_json(NOTE), start + scored.lead_hours[scored.start == format_time(start)]
+            due = reports[reports.time.between(start + 1, start + note["leads"][1]) & ~reports.time.isin(done)]
+            if due.empty or note["baguan_model"] != self.sites.forecasting.model.id:
+                continue
+            channels, labels = (
+                [Channel.from_json(one) for one in note["channels"]],
+                [note["baguan_model"], "reports", note["data"]],
+            )
+            with _local(folder) as path:
+                for model, channel, lead, errors in self.sites.errors(
+                    start, read_netcdf(path, channels), channels, Grid(**note["grid"]), due
+                ):
+                    for metric, value in (("rmse", np.sqrt(np.mean(errors**2))), ("bias", errors.mean())):
+                        yield [
+                            format_time(start),
+                            model,
+                            channel.name,
+                            "stations",
+                            lead,
+                            metric,
+                            float(value),
+                            channel.variable.units,
+                            *labels,
+                        ]
 
     def _truths(
         self, start: int, todo: Sequence[tuple[Channel, int]], reporter: Reporter
@@ -136,9 +188,7 @@ class OperationalScoreJob(Job):
         grid, channels = self.conditions.grid, list(dict.fromkeys(channel for channel, _ in truths))
         regions, inside = Regions(grid, {}), ~boundary_mask(grid.shape, note["rim"])
         baselines = self._fetched(start, channels, sorted({lead for _, lead in truths if lead % 6 == 0}), reporter)
-        with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
-            if not (path := Path(folder.locate(FORECAST))).is_absolute():
-                folder.fs.get_file(folder.locate(FORECAST), str(path := Path(scratch) / FORECAST))
+        with _local(folder) as path:
             for lead, state in read_netcdf(path, channels):
                 rivals = {name: (past.grid, past.fields(start, lead)) for name, past in baselines.items()}
                 for channel, field in zip(channels, torch.from_numpy(state), strict=True):

@@ -27,19 +27,19 @@ OPERATIONAL = "operational"
 
 
 class OpenDataBaseline(OutsideForecast):
-    """`arguments` are those of `OutsideForecast`. The jobs of `past` fetch it."""
+    """`arguments` are those of `OutsideForecast`. The jobs of `past` get the period `fetched`."""
 
     in_turns = True
 
-    def __init__(self, context: SourceContext, last_lead: int, *arguments: Any) -> None:
+    def __init__(self, context: SourceContext, last_lead: int, fetched: Period, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._context, self._leads = context, range(6, last_lead + 1, 6)
+        self._context, self._leads, self._fetched = context, range(6, last_lead + 1, 6), fetched
 
     @cached_property
     def past(self) -> PastForecasts:
         experiment, settings = self.experiment, self.settings.open_data(self.name)
         grid = self._grid_for(()) if self.settings.upscale == "superres" else experiment.grid
-        times = self.period.times(START_EVERY_HOURS), self._leads, self.period.spans[-1][1] - 1
+        times = self._fetched.times(START_EVERY_HOURS), self._leads, self._fetched.spans[-1][1] - 1
         if not (past := PastForecasts(settings, self._context, grid, experiment.channels, *times)).ingests:
             raise BaguanError(
                 f"`{self.key}`: open data has no forecast of these variables in {self.period}. It begins on "

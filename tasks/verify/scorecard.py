@@ -22,6 +22,7 @@ from baguan.tasks.verify.common_sample import common_records
 from baguan.tasks.verify.cyclones import FIX_COLUMNS, FOUND, AnalysisTracksJob, BestTracks, fixes_in
 from baguan.tasks.verify.past import OPERATIONAL, Driven
 from baguan.tasks.verify.records import RecordReader
+from baguan.tasks.verify.sites import POOLED, SITES, SiteScoresJob, calibrated_name
 from baguan.tasks.verify.spectra import wavelengths_km
 from baguan.tasks.verify.stage import EVALUATION_KEYS, ScoreJob
 from baguan.tasks.verify.temporal import temporal_correlation
@@ -126,10 +127,11 @@ class ScorecardJob(ExperimentJob):
         analysis: AnalysisTracksJob | None = None,
         others: Sequence["ScorecardJob"] = (),
         subject: str = "scorecard",
+        sites: SiteScoresJob | None = None,
     ) -> None:
         super().__init__(scored[0].experiment, Stage.EVALUATE, subject)
         self.scored, self.ours, self.analysis, self.others = scored, ours, analysis, others
-        self.verification = scored[0].verification
+        self.verification, self.sites = scored[0].verification, sites
 
     def __contains__(self, model: str) -> bool:
         return any(job.subject == model for job in self.scored)
@@ -139,7 +141,12 @@ class ScorecardJob(ExperimentJob):
 
     def inputs(self) -> dict[str, Any]:
         settings = self.verification.settings
-        jobs: list[OutputJob] = [*self.scored, *filter(None, [self.analysis]), *self.others]
+        jobs: list[OutputJob] = [
+            *self.scored,
+            *filter(None, [self.analysis]),
+            *filter(None, [self.sites]),
+            *self.others,
+        ]
         labels = [settings.period, str(self.verification.period), self.experiment.data_label]
         tracks = self.analysis and self.analysis.best.output.digest()
         units = [channel.variable.units for channel in self.experiment.channels]
@@ -180,6 +187,9 @@ class ScorecardJob(ExperimentJob):
             tracks = best.verified(found.astype({"sid": str, "start": int, "lead_hours": int}))
             tables += _cyclone_scores(tracks)
             self._write_tracks(tracks)
+        if self.sites:
+            self.output.write(SITES, self.sites.output.read(SITES))
+            tables += [pooled] if len(pooled := read_scores(self.sites, POOLED)) else []
         cycle = Climatologies(self.scored[0].statistics, 0).has_annual_cycle
         labels = {"period": settings.period, "climatology": "annual cycle" if cycle else "mean only"}
         self._write(SCORES, pd.concat(tables)[[*_KEYS, "value", "units", "starts"]].assign(**labels))
@@ -209,7 +219,7 @@ class ScorecardJob(ExperimentJob):
         )
         for job in self.scored:
             if isinstance(job.predictor, Driven):
-                driven = (table.model == OPERATIONAL).to_numpy()
+                driven = table.model.isin([OPERATIONAL, calibrated_name(OPERATIONAL)]).to_numpy()
                 table["boundary"] = np.where(
                     driven, f"past forecasts of {job.predictor.driver.name}", table.boundary
                 )

@@ -10,7 +10,7 @@ from baguan.tasks.ingest.settings import MIRROR, AreaSetting, OpenDataSettings
 from baguan.tasks.observations.settings import Paths, StationSettings
 
 _OWN_MODELS = "forecaster|pretrain|finetune|persistence|climatology|bicubic|superres|analysis|scorecard|upscaled"
-_OWN_MODELS += "|operational"
+_OWN_MODELS += "|operational|.*calibrated"
 _OWN_FAMILIES = "alone_|ensemble$|dressed|regional|interleaved|interpolated|subseasonal|percentiles_|study_"
 _TAKEN = {"baselines": f"{_OWN_MODELS}|({_OWN_FAMILIES}).*", "regions": "all|stations"}
 

@@ -116,7 +116,7 @@ def test_with_a_cds_key_alone_a_region_is_affordable_and_runs_from_its_own_sourc
         assert project.run()[-1] == "report" and not downloads_of(project.pipeline())
         make_forecast(project.pipeline(), "2026-12-01T00", "12h", out := tmp_path / "today.nc", Recorder())
     assert np.isfinite(xr.load_dataset(out).t2m).all()
-    assert len(set(pd.read_csv(project.output("scores")).query("model == 'forecaster'").variable)) == 15
+    assert len(set(pd.read_csv(project.output("scores")).query("model == 'forecaster'").variable)) == 15 + 2
 
 
 def test_quickstart_fetches_little_and_ends_with_a_map(cds, tmp_path, prefect_api):

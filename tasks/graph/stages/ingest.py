@@ -8,7 +8,7 @@ from baguan.tasks.core.stages import Stage
 from baguan.tasks.forecast.boundaries import default_driver
 from baguan.tasks.graph.forecast import initial_conditions
 from baguan.tasks.graph.pipeline import Pipeline, Waves
-from baguan.tasks.observations.stage import ObservationJob
+from baguan.tasks.observations.stage import ObservationJob, StationsJob
 
 
 def waves(pipeline: Pipeline, stage: Stage) -> Waves:
@@ -21,17 +21,23 @@ def waves(pipeline: Pipeline, stage: Stage) -> Waves:
 
 def _observations(pipeline: Pipeline) -> list[ObservationJob]:
     settings = pipeline.config.evaluate
-    if pipeline.obstacle(Stage.EVALUATE) or not (settings.stations or settings.cyclones):
+    if pipeline.obstacle(Stage.EVALUATE) or not (
+        settings.stations or settings.cyclones or pipeline.config.calibration
+    ):
         return []
-    return [job for job in (pipeline.verification.stations, pipeline.verification.best_tracks) if job]
+    measurements = [job.hindcast.reports for job in pipeline.calibrations.values()][:1]
+    return [
+        job for job in (pipeline.verification.stations, pipeline.verification.best_tracks, *measurements) if job
+    ]
 
 
 def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:
     check_operability(pipeline, reporter)
     for ingest in itertools.chain(pipeline.ingests.values(), *pipeline.past_forecasts.values()):
         ingest.check(reporter)
-    if _observations(pipeline) and (stations := pipeline.verification.stations):
-        stations.check()
+    for job in _observations(pipeline):
+        if isinstance(job, StationsJob):
+            job.check()
 
 
 def check_operability(pipeline: Pipeline, reporter: Reporter) -> None:
