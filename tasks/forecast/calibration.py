@@ -4,6 +4,7 @@ calendar."""
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,10 +25,12 @@ COMPANIONS = ("t2m", "msl", "ws10", "tcc", "d2m")
 # What a site's constant and each other coefficient are taken to be before its reports, in errors of the first lead.
 _PRIOR_CONSTANT, _PRIOR_OTHERS = 0.4, 0.17
 # In usual errors: beyond the first a report counts for less, and beyond the second for nothing.
-_HUBER, _WILD, _ROUNDS = 2.0, 8.0, 3
+_HUBER, _WILD, _ROUNDS = 2.0, 8.0, 2
+_STRICTER, _FOLDS, _STARTS_IN_A_BLOCK = (1, 4, 16, 256), 4, 28
+_BY_TIME_OF_DAY = [1, 4, 5]  # Among the terms of `_design`.
 # A site's spread is its own once it has many more reports than this.
 _PRIOR_REPORTS = 30
-_STUCK_REPORTS, _SITES_AT_ONCE = 8, 200
+_STUCK_REPORTS, _SITES_AT_ONCE = 8, 100
 _SAME_PLACE_KM, _SAME_HEIGHT_M = 1, 50
 
 # By variable: (starts, sites), at one lead.
@@ -86,18 +89,94 @@ def _usual(errors: np.ndarray) -> float:
     )
 
 
-def _ridge(design: np.ndarray, errors: np.ndarray, penalties: np.ndarray, usual: float) -> np.ndarray:
-    """(sites, starts, terms) and (sites, starts), NaN without a report, to (sites, terms)."""
+def _ridge(design: np.ndarray, errors: np.ndarray, weights: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """`design` (sites, starts, terms), `errors` and `weights` (sites, starts) and `penalties` (..., terms) give the
+    coefficients (..., sites, terms)."""
+    weighted = (design * weights[..., None].astype(np.float32)).mT
+    diagonal = penalties[..., None, :, None] * np.eye(design.shape[-1])
+    return np.linalg.solve(weighted @ design + diagonal, weighted @ errors[..., None].astype("f4"))[..., 0]
+
+
+def _weights(design: np.ndarray, errors: np.ndarray, penalties: np.ndarray, usual: float) -> np.ndarray:
+    """Huber's, for `errors` that are NaN without a report."""
     known, errors = ~np.isnan(errors), np.nan_to_num(errors)
-    # At first, a site's usual departure does not count as wild, however large it is.
-    residuals = errors - np.ma.median(np.ma.array(errors, mask=~known), axis=1, keepdims=True).filled(0)
-    for _ in range(_ROUNDS):
+
+    def of(residuals: np.ndarray) -> np.ndarray:
         # The two reports of a day err alike, and count as one.
-        weights = known * (abs(residuals) < _WILD * usual) / np.maximum(abs(residuals) / (_HUBER * usual), 1) / 2
-        weighted = design.mT * weights[:, None].astype(np.float32)
-        coefficients = np.linalg.solve(weighted @ design + np.diag(penalties), weighted @ errors[..., None])
-        residuals = errors - (design @ coefficients.astype(np.float32))[..., 0]
-    return coefficients[..., 0]
+        return known * (abs(residuals) < _WILD * usual) / np.maximum(abs(residuals) / (_HUBER * usual), 1) / 2
+
+    # At first, a site's usual departure does not count as wild, however large it is.
+    weights = of(errors - np.ma.median(np.ma.array(errors, mask=~known), axis=1, keepdims=True).filled(0))
+    for _ in range(_ROUNDS):
+        weights = of(errors - np.einsum("stk,sk->st", design, _ridge(design, errors, weights, penalties)))
+    return weights
+
+
+def _held_out(design: np.ndarray, errors: np.ndarray, weights: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """The residuals (sites, starts, choices) that each of the `penalties` (choices, terms) leaves on fortnights
+    which its fit has not seen."""
+    folds, residuals = (
+        np.arange(errors.shape[1]) // _STARTS_IN_A_BLOCK % _FOLDS,
+        np.zeros((*errors.shape, len(penalties))),
+    )
+    for held in (folds == fold for fold in range(_FOLDS)):
+        coefficients = _ridge(design, errors, weights * ~held, penalties).transpose(1, 2, 0)
+        residuals[:, held] = errors[:, held, None] - design[:, held] @ coefficients.astype("f4")
+    return residuals
+
+
+def _significant(gains: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Whether `gains` (..., starts) are above zero beyond chance. Errors are alike for days and across a country,
+    so each fortnight with `weights` counts once. Too few of those tell nothing, and give NaN."""
+    gains, weights = (
+        np.add.reduceat(one, np.arange(0, one.shape[-1], _STARTS_IN_A_BLOCK), -1) for one in (gains, weights)
+    )
+    blocks, count = np.ma.array(gains, mask=np.broadcast_to(weights == 0, gains.shape)), (weights > 0).sum(axis=-1)
+    beyond = np.ma.filled(blocks.mean(axis=-1) * np.sqrt(count) > 2 * blocks.std(axis=-1), False)
+    return np.where(count < _FOLDS, np.nan, beyond)
+
+
+def _validated(design: np.ndarray, errors: np.ndarray, weights: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """The most cautious multiples of the `penalties` that the best ones do not significantly beat."""
+    tried = penalties * np.array([[one, *[rest] * (len(penalties) - 1)] for one in _STRICTER for rest in _STRICTER])
+    losses = np.einsum("st,stc->ct", weights, _held_out(design, errors, weights, tried) ** 2)
+    beaten = _significant(losses - losses[losses.sum(axis=1).argmin()], weights.sum(axis=0)) == 1
+    return tried[np.flatnonzero(~beaten)[-1]]
+
+
+class FirstLead(NamedTuple):
+    """Its usual error, its coefficients, and the hour of its valid times before noon. A site's own departure shows
+    best where the forecast errs least, so later leads start from that."""
+
+    usual: float
+    coefficients: np.ndarray
+    hour: int
+
+
+def _coefficients(
+    design: np.ndarray, errors: np.ndarray, usual: float, hour: int, first: FirstLead | None
+) -> np.ndarray:
+    """(sites, terms), from `design` (sites, starts, terms) and `errors` (sites, starts)."""
+    prior = first.coefficients.copy() if first else np.zeros(design.shape[::2])
+    prior[:, _BY_TIME_OF_DAY] *= bool(first and first.hour == hour)
+    raw, errors = np.nan_to_num(errors), errors - np.einsum("stk,sk->st", design, prior)
+    widths = (first.usual if first else usual) * np.array(
+        [_PRIOR_CONSTANT, *[_PRIOR_OTHERS] * (prior.shape[1] - 1)]
+    )
+    parts = [slice(site, site + _SITES_AT_ONCE) for site in range(0, len(design), _SITES_AT_ONCE)]
+    penalties = (usual / widths) ** 2
+    weights = np.concatenate([_weights(design[own], errors[own], penalties, usual) for own in parts])
+    errors, some = np.nan_to_num(errors), slice(None, None, len(parts))
+    if first:
+        penalties = _validated(design[some], errors[some], weights[some], penalties)
+    coefficients = prior + np.concatenate(
+        [_ridge(design[own], errors[own], weights[own], penalties) for own in parts]
+    )
+    left = np.concatenate(
+        [_held_out(design[own], errors[own], weights[own], penalties[None])[..., 0] for own in parts]
+    )
+    # A correction that does not clearly help its site may have learned only that year's weather.
+    return np.where(_significant(weights * (raw**2 - left**2), weights)[:, None] == 0, 0, coefficients)
 
 
 def _widening(
@@ -114,18 +193,13 @@ def fit_lead(
     spread: np.ndarray | None,
     times: np.ndarray,
     reports: np.ndarray,
-    first: float | None,
-) -> tuple[dict[str, np.ndarray], float]:
-    """From forecasts and `reports` (starts, sites) at the valid `times`. `first` is the usual error at the first
-    lead, and this lead's is returned too."""
+    first: FirstLead | None,
+) -> tuple[dict[str, np.ndarray], FirstLead]:
+    """From forecasts and `reports` (starts, sites) at the valid `times`: the arrays of a `Calibration`, and the
+    `first` to give the later leads."""
     errors, moments = reports - values[channel.name], _moments(channel, values)
-    usual = _usual(errors)
-    design = np.nan_to_num(_design(channel, values, times, moments)).swapaxes(0, 1)
-    priors = (first or usual) * np.array([_PRIOR_CONSTANT, *[_PRIOR_OTHERS] * (design.shape[-1] - 1)])
-    parts = (slice(site, site + _SITES_AT_ONCE) for site in range(0, len(design), _SITES_AT_ONCE))
-    coefficients = np.concatenate(
-        [_ridge(design[own], errors.T[own], (usual / priors) ** 2, usual) for own in parts]
-    )
+    usual, design = _usual(errors), np.nan_to_num(_design(channel, values, times, moments)).swapaxes(0, 1).copy()
+    coefficients = _coefficients(design, errors.T.copy(), usual, hour := int(times[0] % 12), first)
     usual_spread = (
         np.ones(len(design)) if spread is None else np.sqrt(np.nanmean(spread**2, axis=0)).clip(min=1e-12)
     )
@@ -136,7 +210,8 @@ def fit_lead(
     scale = (np.nansum(abs(residuals), axis=0) + _PRIOR_REPORTS * pooled) / (counts + _PRIOR_REPORTS)
     fitted = {"moments": moments, "coefficients": coefficients, "scale": scale, "spread": usual_spread}
     fitted |= {"shape": np.nanquantile(residuals / scale, LEVELS), "reports": (~np.isnan(errors)).sum(axis=0)}
-    return {key: np.ascontiguousarray(value, np.float32) for key, value in fitted.items()}, usual
+    arrays = {key: np.ascontiguousarray(value, np.float32) for key, value in fitted.items()}
+    return arrays, first or FirstLead(usual, coefficients, hour)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,9 @@ def numbers(
 
     A comma is a decimal one, unless the range shows that 1,006 must be a thousand.
     """
+    codes, _ = pd.factorize(table.cells[column])
+    first = pd.Series(codes).drop_duplicates().index
+    rows, table = table.cells.index, replace(table, cells=table.cells.iloc[first])
     text = table.cells[column].str.replace(r"[\s']", "", regex=True).str.replace("−", "-").str.strip(strip)
     missing = text.str.lower().isin(_MISSING)
     values = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
@@ -34,30 +38,30 @@ def numbers(
     table.refuse(column, values.isna() & ~missing, "is not a number")
     values = values.mask(missing | (text.str.fullmatch(_NINES) & ~values.between(*usual or (low, high))))
     table.refuse(column, (values < low) | (values > high), f"is not between {low:g} and {high:g}")
-    return values
+    return pd.Series(values.to_numpy()[codes], rows, name=column)
 
 
 def positions(table: Table) -> tuple[np.ndarray, np.ndarray]:
     """Degrees north, and degrees east in [-180, 180). A hemisphere in a cell or heading may give the sign."""
     axes = []
     for column, reach, plus, negative in (("latitude", 90, "N", "south"), ("longitude", 540, "E", "west")):
-        minus, text = negative[0].upper(), table.cells[column]
+        minus, text = negative[0].upper(), table.text(column)
         values = numbers(table, column, -reach, reach, f"°{plus}{minus}")
         table.refuse(column, values.isna(), "is missing")
-        reversed_ = text.str.contains(minus)
+        reversed_ = text.contains(minus)
         if re.fullmatch(rf"(°|deg|degrees?)?[\s_.]*({minus}|{negative})", table.units[column], re.IGNORECASE):
             table.refuse(
                 column, values < 0, f"is negative under a heading that says {negative}. Drop one of the two"
             )
-            reversed_ = ~text.str.contains(plus)
+            reversed_ = ~text.contains(plus)
         axes.append(np.where(reversed_, -values.abs(), values))
     return axes[0], ((axes[1] + 180) % 360 - 180).round(8)
 
 
 def _year_first(table: Table, column: str) -> pd.Series:
     """Dates such as 31/01/2024 as 2024-01-31. One value in the column must show which is the day."""
-    text = table.cells[column].str.lstrip("'")
-    parts = text.str.extract(_DAY_AND_MONTH).dropna()
+    text = table.text(column).lstrip("'")
+    parts = text.drop_duplicates().str.extract(_DAY_AND_MONTH).dropna()
     if parts.empty:
         return text
     cure = "Write times as 2024-01-31 06:00"
@@ -66,7 +70,9 @@ def _year_first(table: Table, column: str) -> pd.Series:
     if day_first.any() == month_first.any():
         unclear = month_first if month_first.any() else parts[0].astype(int) != parts[2].astype(int)
         table.refuse(column, unclear, f"does not show whether the day or the month comes first. {cure}")
-    return text.str.replace(_DAY_AND_MONTH, r"\4-\3-\1" if day_first.any() else r"\4-\1-\3", regex=True)
+    return text.astype("category").str.replace(
+        _DAY_AND_MONTH, r"\4-\3-\1" if day_first.any() else r"\4-\1-\3", regex=True
+    )
 
 
 def _moment(text: str) -> pd.Timestamp:
@@ -103,9 +109,7 @@ def hours_and_offsets(table: Table, column: str, clock: str | None = None) -> tu
     """As `hours`, and whether each time gave its offset. `clock` is a column of the time of day alone."""
     text = _year_first(table, column)
     if clock:
-        text += " " + table.cells[clock].str.replace(
-            r"^(\d\d?)(\d\d)?$", lambda m: f"{m[1]}:{m[2] or '00'}", regex=True
-        )
+        text += " " + table.text(clock).replace(r"^(\d\d?)(\d\d)?$", lambda m: f"{m[1]}:{m[2] or '00'}", regex=True)
     codes, distinct = pd.factorize(text)
     moments = [_moment(one) for one in distinct]
     values = hours_of(pd.to_datetime(moments, utc=True))[codes]

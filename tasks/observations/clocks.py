@@ -67,9 +67,7 @@ def report_times(table: Table, wanted: np.ndarray) -> np.ndarray:
     """Hours since 1970 in UTC. What a time or its heading says of its zone counts before a `timezone` column."""
     if "time" not in table and "date" not in table:
         raise BaguanError(f"{table.path} has no `time` column. Add one, with times like 2024-01-31 06:00 in UTC.")
-    apart = (
-        "date" in table and "time" in table and not table.cells.time.str.contains(r"\d{4}[-/.]|[-/.]\d{4}").any()
-    )
+    apart = "date" in table and "time" in table and not table.text("time").contains(r"\d{4}[-/.]|[-/.]\d{4}").any()
     column, headed_utc = "time" if "time" in table and not apart else "date", False
     for one in {column, "time"} & table.units.keys():
         units = table.units[one].upper()
@@ -80,7 +78,7 @@ def report_times(table: Table, wanted: np.ndarray) -> np.ndarray:
         table.refuse("time", table.cells.time == "", "is missing")
     hours, has_offset = cells.hours_and_offsets(table, column, "time" if apart else None)
     # A spreadsheet leaves the time out at midnight, so only a whole file can be daily.
-    timed = apart or table.cells[column].str.contains(_TIME_OF_DAY, case=False).any() or (hours % 24).any()
+    timed = apart or table.text(column).contains(_TIME_OF_DAY, case=False).any() or (hours % 24).any()
     if len(hours) and (not timed or ("daily" in table and not (hours % 24).any())):
         raise BaguanError(
             f"{table.path} holds dates without times, as daily means have, and forecasts are of instants. Give "

@@ -64,7 +64,7 @@ def _reports(path: Path, times: np.ndarray, others: Mapping[str, Channel], repor
         known = listed([*QUANTITIES, *others], 12)
         reporter.warn(f"In {path}, {listed(table.unread)} is left out. These can be measured: {known}.")
     latitude, longitude = cells.positions(table)
-    station = table.cells.station.str.lower().str.lstrip("'0") if "station" in table else ""
+    station = table.text("station").lower().astype("category").str.lstrip("'0") if "station" in table else ""
     columns = {"station": station, "latitude": latitude, "longitude": longitude}
     columns["time"] = np.round(moments := clocks.report_times(table, times))
     for quantity in QUANTITIES:

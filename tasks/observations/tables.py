@@ -9,7 +9,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from bs4 import UnicodeDammit
 
@@ -17,6 +19,7 @@ from baguan.storage.errors import BaguanError
 
 MOST_BYTES = 1_000_000_000
 _LINES_ABOVE_A_HEADER = 40
+_MOST_EMPTY_CELLS = 64
 _DELIMITERS = ",;\t|"
 
 # For each column that we know, the headings that it may have, the preferred first.
@@ -36,6 +39,10 @@ class Table:
 
     def __contains__(self, column: str) -> bool:
         return column in self.cells
+
+    def text(self, column: str) -> Any:
+        """The column's `str` methods, which then look at each distinct cell once."""
+        return self.cells[column].astype("category").str
 
     def only(self, rows: pd.Series) -> "Table":
         return Table(self.path, self.cells[rows], self.headings, self.units)
@@ -81,6 +88,26 @@ def _header(path: Path, text: str, known: Headings, required: Sequence[str]) -> 
     raise BaguanError(f"{path} has no header line with {wanted}. Add one, or rename the columns.")
 
 
+def _rows(path: Path, text: str, header_line: int, delimiter: str, headings: int) -> pd.DataFrame:
+    """The header and all below it, by the line in which each row ends. The columns are categories, since a long
+    file repeats its places, times and values, and each need be looked at only once."""
+    lines = list(itertools.islice(io.StringIO(text, None), header_line - 1, None))
+    width = min(max(line.count(delimiter) for line in lines) + 1, headings + _MOST_EMPTY_CELLS)
+    options: dict[str, Any] = {"na_filter": False, "skipinitialspace": True, "skip_blank_lines": False}
+    try:
+        rows = pd.read_csv(
+            io.StringIO("".join(lines)), sep=delimiter, names=range(width), dtype="category", **options
+        )
+    except pd.errors.ParserError as error:
+        line = re.search(r"(line|row) (\d+)", str(error))
+        where = f", line {header_line + int(line[2]) - (line[1] == 'line')}" if line else ""
+        raise BaguanError(
+            f"{path}{where}: more cells than headings. Look for a stray '{delimiter}' or quote."
+        ) from None
+    breaks = sum(rows[place].str.count("\n").to_numpy() for place in rows)
+    return rows.set_axis(header_line - 1 + np.cumsum(1 + breaks))
+
+
 def read_table(path: Path, known: Headings, required: Sequence[str]) -> Table:
     """The known columns, without blank rows, comments and repeated headers."""
     text = read_text(path)
@@ -93,26 +120,18 @@ def read_table(path: Path, known: Headings, required: Sequence[str]) -> Table:
     }
     if twice := [names[place] for place in places.values() if names.count(names[place]) > 1]:
         raise BaguanError(f"{path} has two columns named `{twice[0]}`. Remove one.")
-    lines = itertools.islice(io.StringIO(text, None), header_line, None)
-    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False), {}
-    repeated = [header[place].strip() for place in places.values()]
-    width = max(i for i, n in enumerate(names) if n) + 1
-    try:
-        for row in reader:
-            line = header_line + reader.line_num
-            own = [row[place].strip() if place < len(row) else "" for place in places.values()]
-            if not any(own) or own == repeated or (row[0].startswith("#") and not any(row[1:])):
-                continue
-            if any(cell.strip() for cell in row[width:]) or any(cell.count("\n") > 3 for cell in row[-1:]):
-                raise BaguanError(
-                    f"{path}, line {line}: more cells than headings. Look for a stray '{delimiter}' or quote."
-                )
-            rows[line] = own
-    except csv.Error as error:
+    rows = _rows(path, text, header_line, delimiter, len(header))
+    cells = pd.DataFrame({column: rows[place].str.strip() for column, place in places.items()}).astype("category")
+    filled = pd.DataFrame({place: rows[place] != "" for place in rows.columns[1:]}, rows.index).any(axis=1)
+    repeated = pd.DataFrame({column: cells[column] == header[place].strip() for column, place in places.items()})
+    kept = (cells != "").any(axis=1) & ~repeated.all(axis=1) & (filled | ~rows[0].str.startswith("#"))
+    beyond = rows.columns[max(i for i, n in enumerate(names) if n) + 1 :]
+    stray = pd.DataFrame({place: rows[place].str.contains(r"\S") for place in beyond}, rows.index).any(axis=1)
+    if (stray := kept & (stray | (rows[len(header) - 1].str.count("\n") > 3))).any():
         raise BaguanError(
-            f"{path}, line {header_line + reader.line_num}: {error}. Look for a stray quote."
-        ) from None
-    cells = pd.DataFrame(list(rows.values()), list(rows), list(places), dtype=str)
+            f"{path}, line {stray.idxmax()}: more cells than headings. Look for a stray '{delimiter}' or quote."
+        )
+    cells = cells[kept].astype(str)
     units = {column: plain_heading(header[place])[1] for column, place in places.items()}
     unread = tuple(
         cell.strip() for i, cell in enumerate(header) if i not in places.values() and plain_heading(cell)[1]

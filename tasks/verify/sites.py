@@ -16,7 +16,7 @@ from baguan.tasks.core.devices import choose_device
 from baguan.tasks.core.jobs import Cost, listed
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
-from baguan.tasks.forecast.calibration import COMPANIONS, Calibration, fit_lead, without_stuck
+from baguan.tasks.forecast.calibration import COMPANIONS, Calibration, FirstLead, fit_lead, without_stuck
 from baguan.tasks.forecast.localising import Localiser
 from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.observations.spreadsheets import csv_bytes
@@ -156,7 +156,7 @@ class CalibrationJob(ExperimentJob):
         return {"hindcasts": self.hindcast.output.digest(), "measurements": self.hindcast.reports.output.digest()}
 
     def build(self, reporter: Reporter) -> None:
-        job, arrays, first = self.hindcast.reports, dict[str, np.ndarray](), dict[str, float]()
+        job, arrays, first = self.hindcast.reports, dict[str, np.ndarray](), dict[str, FirstLead]()
         if (sites := job.sites()).empty:
             raise BaguanError(
                 f"`calibration.paths` has no report at 00, 06, 12 or 18 UTC in `periods.validation` ({job.period}) "
@@ -164,21 +164,15 @@ class CalibrationJob(ExperimentJob):
             )
         for lead, starts, reports in _by_lead(job, self.hindcast.leads):
             values, spread = self.hindcast.at(lead)
-            for name in (
-                name for name in reports if name in values and not np.isnan(reports[name] - values[name]).all()
-            ):
+            for name, seen in reports.items():
+                if name not in values or np.isnan(seen - values[name]).all():
+                    continue
                 with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Of sites without reports.
-                    own = (
-                        job.measurable[name],
-                        values,
-                        spread.get(name),
-                        starts + lead,
-                        reports[name],
-                        first.get(name),
+                    fitted, earliest = fit_lead(
+                        job.measurable[name], values, spread.get(name), starts + lead, seen, first.get(name)
                     )
-                    fitted, usual = fit_lead(*own)
                 if np.isfinite(fitted["shape"]).all():
-                    first.setdefault(name, usual)
+                    first[name] = earliest
                     arrays |= {f"{name}/{lead}/{key}": value for key, value in fitted.items()}
         if first:
             reporter.info(f"Calibrated {listed(list(first))} at {len(sites)} sites.")

@@ -35,8 +35,10 @@ def check(pipeline: Pipeline, stage: Stage, reporter: Reporter) -> None:
     check_operability(pipeline, reporter)
     for ingest in itertools.chain(pipeline.ingests.values(), *pipeline.past_forecasts.values()):
         ingest.check(reporter)
+    downloads = any(job.state() != "done" for ingest in pipeline.ingests.values() for job in ingest.jobs)
     for job in _observations(pipeline):
-        if isinstance(job, StationsJob):
+        # Once nothing is left to download, the job itself comes at once, and a large file need not be read twice.
+        if isinstance(job, StationsJob) and downloads:
             job.check()
 
 
