@@ -40,7 +40,7 @@ def main() -> None:
     )
     changes.append(f"calibration.paths={path}")
     period = load_config(arguments.config, changes).periods.validation
-    many = many[many.time.str.startswith(str(period))]
+    many = many[pd.to_datetime(many.time).isin(period.times(6).astype("M8[h]"))]
     for rows in (many, many.iloc[1:]):
         rows.to_csv(path, index=False)
         calibrations = Pipeline(load_config(arguments.config, changes)).calibrations.values()

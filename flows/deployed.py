@@ -4,18 +4,28 @@ A worker imports this module just to look at a flow, so each imports what it nee
 """
 
 import datetime as dt
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec
 from uuid import UUID
 
 from prefect import Flow, flow, get_client, get_run_logger
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
+from prefect.states import Failed
 
+from baguan.flows.server import internals
+from baguan.flows.server.controls import outcome_of
+from baguan.tasks.core.failures import message_for, reworded
 from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage, stages_until
 
 if TYPE_CHECKING:
     from baguan.flows.run import PipelineRun
+
+
+Fields = ParamSpec("Fields")
 
 
 class _Log(Reporter):
@@ -26,9 +36,35 @@ class _Log(Reporter):
         get_run_logger().warning(message)
 
 
-def _run_name(name: str = "") -> str:
-    what = str(flow_run.flow_name).removeprefix("baguan-")
-    return f"{name or Path(flow_run.parameters['config']).stem} {what} {dt.datetime.now(dt.UTC):%Y-%m-%d %H:%M}"
+# Messages name the command's options, and here those are the fields of a form.
+_IN_A_FORM = {
+    r"`--lead (-?\d+)h`": r"`lead_hours: \1`",
+    r"`--set ([^`]*)`": r"`\1` in `changes`",
+    r"`--set`": "`changes`",
+    r"`--(init|out|model|until) ([^`]*)`": r"`\1: \2`",
+    r"`--(init|out|model|until)`": r"`\1`",
+    r"`--from`": "`initial` in `changes`",
+    r"`--boundary`": "`boundary.forecasts` in `changes`",
+    r"`baguan models` lists": "The results page lists",
+}
+
+
+def _form(work: Callable[Fields, None]) -> Callable[Fields, State[Any] | None]:
+    """A mistake ends the run with one message in the form's words, and in a state that names its kind."""
+
+    @functools.wraps(work)
+    def ending_plainly(*values: Fields.args, **fields: Fields.kwargs) -> State[Any] | None:
+        try:
+            with reworded(_IN_A_FORM):
+                work(*values, **fields)
+        except Exception as error:
+            if (message := message_for(error)) is None:
+                raise
+            get_run_logger().error(message)
+            return Failed(name=outcome_of(error), message=message)
+        return None
+
+    return ending_plainly
 
 
 def _opened(config: str, changes: list[str] | None) -> "PipelineRun":
@@ -37,10 +73,22 @@ def _opened(config: str, changes: list[str] | None) -> "PipelineRun":
     from baguan.flows.run import PipelineRun
     from baguan.tasks.config.loading import load_config
 
-    loaded = load_config(config, changes or ())
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_name(UUID(flow_run.id), _run_name(loaded.name))
+    name = Path(config).stem
+    try:
+        name = (loaded := load_config(config, changes or ())).name
+    finally:
+        if internals.is_made_up(str(flow_run.name)):
+            what, now = str(flow_run.flow_name).removeprefix("baguan-"), dt.datetime.now(dt.UTC)
+            with get_client(sync_client=True) as client:
+                client.set_flow_run_name(UUID(flow_run.id), f"{name} {what} {now:%Y-%m-%d %H:%M}")
     return PipelineRun(ManagedPipeline(loaded), Terminal())
+
+
+def _usual_changes() -> list[str]:
+    """Those that the deployment's form starts with."""
+    with get_client(sync_client=True) as client:
+        own = client.read_flow_run(UUID(flow_run.id)).deployment_id
+        return (client.read_deployment(own).parameters.get("changes") or []) if own else []
 
 
 def _run_stages(config: str, changes: list[str] | None, stages: list[Stage]) -> None:
@@ -51,7 +99,8 @@ def _run_stages(config: str, changes: list[str] | None, stages: list[Stage]) -> 
     run.stages(stages)
 
 
-@flow(name="baguan-pipeline", flow_run_name=_run_name, persist_result=False)
+@flow(name="baguan-pipeline", persist_result=False)
+@_form
 def pipeline(config: str, until: Stage = Stage.REPORT, changes: list[str] | None = None) -> None:
     """From raw analyses to a trained forecaster and its report. What is done is kept.
 
@@ -75,15 +124,14 @@ def _stage_flow(stage: Stage) -> Flow[..., Any]:
 
     one_stage.__name__ = one_stage.__qualname__ = stage.value
     description = f"The {stage} stage alone. The stages that it follows must be done."
-    return flow(name=f"baguan-{stage}", description=description, flow_run_name=_run_name, persist_result=False)(
-        one_stage
-    )
+    return flow(name=f"baguan-{stage}", description=description, persist_result=False)(_form(one_stage))
 
 
 globals().update({stage.value: _stage_flow(stage) for stage in Stage})
 
 
-@flow(name="baguan-refresh", flow_run_name=_run_name, persist_result=False)
+@flow(name="baguan-refresh", persist_result=False)
+@_form
 def refresh(config: str, changes: list[str] | None = None) -> None:
     """Forecast with the promoted model, bring the archives up to date, and score earlier forecasts. No training.
 
@@ -94,25 +142,34 @@ def refresh(config: str, changes: list[str] | None = None) -> None:
     _opened(config, changes).refresh()
 
 
-@flow(name="baguan-forecast", flow_run_name=_run_name, persist_result=False)
+@flow(name="baguan-forecast", persist_result=False)
+@_form
 def forecast(
     config: str,
     init: dt.datetime | None = None,
     lead_hours: int = 72,
+    model: str | None = None,
     out: str | None = None,
     changes: list[str] | None = None,
 ) -> None:
-    """One forecast, with the promoted model or else the config's finished one.
+    """One forecast, with its page among the results.
 
     Args:
         config: The YAML file's path on the worker, or a preset's name.
         init: The start, in UTC unless it says otherwise. By default the newest analysis, unless that is stale.
         lead_hours: How far ahead, a multiple of 6.
-        out: The absolute path of a .nc, .grib2 or .zarr. By default a file in `forecasts` under the root.
+        model: An id from the results page. By default the model that `changes` describe, or else the promoted one,
+            or
+            else the config's own.
+        out: The absolute path of a .nc, .grib2, .zarr, .html or .png. By default it goes among the results.
         changes: Settings to change, each such as superres.steps=100.
     """
-    from baguan.tasks.graph.forecast import deliver_forecast
+    run = _opened(config, changes)
+
+    from baguan.tasks.config.loading import load_config
+    from baguan.tasks.graph.delivery import deliver_forecast, usual_model
 
     start = init and (init.astimezone(dt.UTC) if init.tzinfo else init).replace(tzinfo=None).isoformat()
-    where = deliver_forecast(_opened(config, changes).pipeline, start or "latest", f"{lead_hours}h", out, _Log())
-    get_run_logger().info(f"The forecast is at {where}.")
+    served = load_config(config, _usual_changes())
+    choice = (model or "").strip() or usual_model(run.pipeline, served, _Log())
+    run.forecast(lambda: deliver_forecast(run.pipeline, start or "latest", f"{lead_hours}h", out, choice, _Log()))

@@ -22,6 +22,14 @@ class DamagedData(BaguanError):
     """Stored bytes are absent, or differ from what their record says."""
 
 
+class Missed(BaguanError):
+    """A scheduled forecast was not made in time."""
+
+
+class Refused(BaguanError):
+    """A forecast, or what it would start from, is not fit to publish."""
+
+
 def require_format(found: object, supported: int, what: str) -> None:
     if found not in range(1, supported + 1):
         raise BaguanError(

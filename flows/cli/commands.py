@@ -197,7 +197,9 @@ def models(config: ConfigName, as_json: AsJson = False, changes: Changes = None)
 
 @app.command()
 def forecast(
-    out: Annotated[Path, typer.Option(help="A .nc, .grib2 or .zarr, or with --sites a .csv.")],
+    out: Annotated[
+        Path, typer.Option(help="A .nc, .grib2 or .zarr, a page as .html, a map as .png, or with --sites a .csv.")
+    ],
     config: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Not needed with --model FILE.")] = None,
     init: Annotated[
         str, typer.Option(help="The start in UTC, such as 2024-03-01T00, or `latest`. FIRST/LAST makes a hindcast.")

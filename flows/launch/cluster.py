@@ -112,12 +112,16 @@ def _require_workers(address: str, gpu: bool) -> None:
         )
 
 
-def _on_worker(config: str, stage: Stage, name: str, publisher: tuple[str, UUID], stop: str) -> State[Any]:
+def _on_worker(
+    config: str, stage: Stage, name: str, publisher: tuple[str, UUID, str | None], stop: str
+) -> State[Any]:
     with _ONE_JOB_AT_A_TIME:
         return _run_job(config, stage, name, publisher, stop)
 
 
-def _run_job(config: str, stage: Stage, name: str, publisher: tuple[str, UUID], stop: str) -> State[Any]:
+def _run_job(
+    config: str, stage: Stage, name: str, publisher: tuple[str, UUID, str | None], stop: str
+) -> State[Any]:
     pipeline, asked, ended = ManagedPipeline(Config.deserialised(config)), threading.Event(), threading.Event()
     job = next(job for job in pipeline.jobs(stage) if job.name == name)
     told = distributed.Event(stop, distributed.get_client())
@@ -131,10 +135,10 @@ def _run_job(config: str, stage: Stage, name: str, publisher: tuple[str, UUID], 
         return Cancelled(message="The run was stopped.")
     threading.Thread(target=watch, daemon=True).start()
     try:
-        with stopping_on(asked), ArtifactPublisher(*publisher, heeds_cancellation=False) as own_publisher:
-            reporter = TaskReporter(job, Reporter(), own_publisher, lambda *_: None)
-            worked = pipeline.run_job(job, reporter)
-            reporter.finished()
+        with stopping_on(asked), ArtifactPublisher(*publisher) as own_publisher:
+            reporter = TaskReporter(job, Reporter(), own_publisher, lambda text, *_: text)
+            with reporter.ending():
+                worked = pipeline.run_job(job, reporter)
     except Stopped:
         return Cancelled(message="The run was stopped, and this task has checkpointed.")
     except Exception as error:
@@ -163,7 +167,13 @@ def run_on_cluster(
             )
             # A service with a queue gets one partition at a time, so that `in_flight` still holds.
             lane = job.ingest.role if isinstance(job, IngestJob) and job.ingest.source.has_queue else job.name
-            arguments = (config.serialised(), stage, job.name, (publisher.name, publisher.flow_run), stop)
+            arguments = (
+                config.serialised(),
+                stage,
+                job.name,
+                (publisher.name, publisher.flow_run, publisher.results),
+                stop,
+            )
             futures[future := remote.submit(*arguments, wait_for=last_order.get(lane, []))] = job
             last_order[lane] = [future]
     try:

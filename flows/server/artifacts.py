@@ -1,13 +1,11 @@
-"""A run's presence in Prefect's UI: its artifacts, and the Cancel button.
+"""A run's artifacts in Prefect's UI.
 
-All of it happens on a thread of its own, so that a slow or absent server never holds up the work.
+They are sent from a thread of their own, so that a slow or absent server never holds up the work.
 """
 
 import contextlib
 import contextvars
-import os
 import re
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,12 +14,14 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas import filters
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.logging import get_logger
-from prefect.states import Cancelled, Cancelling
 
 _EVERY_SECONDS = 3
 _SECONDS_TO_FINISH = 15
+# A key, the run on whose page it is, and for a task's bar that task.
+_Identity = tuple[str, UUID, UUID | None]
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,19 @@ class Artifact:
 
 
 class ArtifactPublisher:
-    def __init__(self, name: str, flow_run: UUID, heeds_cancellation: bool = True) -> None:
-        self.name, self.flow_run, self._heeds_cancellation = name, flow_run, heeds_cancellation
-        self.stage_run: UUID | None = None
-        self._waiting: dict[tuple[str, UUID | None], Artifact] = {}
-        self._artifacts: dict[tuple[str, UUID | None], UUID] = {}
-        self._closing, self._cancelled = threading.Event(), False
+    """`results` is the address of the config's results page, if the server has one. `poll` is called regularly."""
+
+    def __init__(
+        self,
+        name: str,
+        flow_run: UUID,
+        results: str | None,
+        poll: Callable[[SyncPrefectClient], object] | None = None,
+    ) -> None:
+        self.name, self.flow_run, self.results, self._poll = name, flow_run, results, poll
+        self._waiting: dict[_Identity, Artifact] = {}
+        self._artifacts: dict[_Identity, UUID] = {}
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._serve], daemon=True)
 
     def __enter__(self) -> Self:
@@ -54,8 +61,18 @@ class ArtifactPublisher:
         self._thread.join(_SECONDS_TO_FINISH)
 
     def post(self, artifact: Artifact) -> None:
-        """It replaces an earlier one of the same title and task."""
-        self._waiting[artifact.title, artifact.task_run] = artifact
+        """It replaces an earlier one of the same title on its page. Each task has a bar of its own."""
+        key = re.sub(r"[^a-z0-9]+", "-", f"{self.name} {artifact.title}".lower()).strip("-")
+        self._waiting[key, artifact.flow_run, artifact.task_run if artifact.kind == "progress" else None] = artifact
+
+    def adopt(self, client: SyncPrefectClient) -> None:
+        """A run that is retried or resumed goes on with its cards, but for the bars of tasks that it makes anew."""
+        own = filters.ArtifactFilter(flow_run_id=filters.ArtifactFilterFlowRunId(any_=[self.flow_run]))
+        for card in client.read_artifacts(artifact_filter=own):
+            if card.type == "progress" and card.task_run_id:
+                client.delete_artifact(card.id)
+            else:
+                self._artifacts[str(card.key), self.flow_run, None] = card.id
 
     def _serve(self) -> None:
         with get_client(sync_client=True) as client:
@@ -65,17 +82,22 @@ class ArtifactPublisher:
                 for identity in list(self._waiting):
                     with _logged():
                         self._send(client, identity, self._waiting.pop(identity))
-                if self._heeds_cancellation and not (closing or self._cancelled):
+                if self._poll and not closing:
                     with _logged():
-                        self._heed_cancellation(client)
+                        self._poll(client)
 
-    def _send(self, client: SyncPrefectClient, identity: tuple[str, UUID | None], artifact: Artifact) -> None:
+    def _send(self, client: SyncPrefectClient, identity: _Identity, artifact: Artifact) -> None:
         data, description = artifact.content(), artifact.description
+        link = f"[Forecasts, models and reports]({self.results})" if self.results else ""
+        if isinstance(data, str):
+            data = f"{data}\n\n{link}".strip()
+        else:
+            description = f"{description} {link}".strip()
         if identity in self._artifacts:
             client.update_artifact(self._artifacts[identity], ArtifactUpdate(data=data, description=description))
             return
         new = ArtifactCreate(
-            key=re.sub(r"[^a-z0-9]+", "-", f"{self.name} {artifact.title}".lower()).strip("-"),
+            key=identity[0],
             type=artifact.kind,
             data=data,
             description=description,
@@ -83,25 +105,6 @@ class ArtifactPublisher:
             task_run_id=artifact.task_run,
         )
         self._artifacts[identity] = client.create_artifact(new).id
-
-    def _heed_cancellation(self, client: SyncPrefectClient) -> None:
-        """Prefect stops only runs that a worker started. A stage, or a run from a terminal, would be shown as
-        cancelled and go on."""
-        runs = [client.read_flow_run(run) for run in (self.flow_run, self.stage_run) if run]
-        if not any(run.state and (run.state.is_cancelling() or run.state.is_cancelled()) for run in runs):
-            return
-        self._cancelled = True
-        if not runs[0].deployment_id:
-            os.kill(os.getpid(), signal.SIGTERM)
-        elif runs[0].state and runs[0].state.is_running():
-            client.set_flow_run_state(self.flow_run, Cancelling(message="One of its stages was cancelled."))
-
-    def record_cancellation(self) -> None:
-        """The engine took the signal from `_heed_cancellation` for a crash."""
-        if self._cancelled:
-            with get_client(sync_client=True) as client, _logged():
-                for run in filter(None, (self.stage_run, self.flow_run)):
-                    client.set_flow_run_state(run, Cancelled(), force=True)
 
 
 @contextlib.contextmanager

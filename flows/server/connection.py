@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import httpx
 import psutil
@@ -17,6 +18,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_curre
 
 from baguan.flows.server import internals
 from baguan.flows.server.guard import is_loopback
+from baguan.flows.server.results import MARK, PATH
 from baguan.storage.errors import BaguanError
 from baguan.tasks.core.settings import Runtime
 
@@ -43,10 +45,17 @@ def prefect_server(
             yield
 
 
+class Lasting(NamedTuple):
+    """The id of the process that was started, if any, and the address of the results pages."""
+
+    process: int | None
+    results: str
+
+
 @contextlib.contextmanager
-def lasting_server(host: str, port: int) -> Iterator[int | None]:
-    """With the UI and the scheduler. Gives the server's process id if it started one."""
-    settings = get_current_settings()
+def lasting_server(host: str, port: int) -> Iterator[Lasting]:
+    """With the UI, the scheduler and the results pages. Beside somebody else's server, it starts just the pages."""
+    settings, address = get_current_settings(), f"http://{_reachable(host)}:{port}"
     password = secret.get_secret_value() if (secret := settings.server.api.auth_string) else None
     if not (password or is_loopback(host)):
         raise BaguanError(
@@ -55,21 +64,42 @@ def lasting_server(host: str, port: int) -> Iterator[int | None]:
         )
     if settings.api.url:
         _require_reachable()
-        yield None
+        if _has_results(settings.api.url):
+            yield Lasting(None, PATH)
+        elif _served_by_this_user(port):
+            yield Lasting(None, address + PATH)
+        else:
+            try:
+                listener = _listener(host, port)
+            except BaguanError:  # As when the server that was joined has that port.
+                listener = _listener(host, 0)
+            shown = socket.gethostname() if host in ("0.0.0.0", "::") else _reachable(host)
+            address = f"http://{shown}:{listener.getsockname()[1]}"
+            with _spawned(listener, "results", dict(os.environ), None) as process:
+                yield Lasting(process.pid, address + PATH)
     elif _served_by_this_user(port):
-        with _reporting_to(f"http://{_reachable(host)}:{port}/api", password):
+        with _reporting_to(f"{address}/api", password):
             _require_reachable()
-            yield None
+            yield Lasting(None, PATH)
     else:
-        try:
-            listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        except OSError as error:
-            raise BaguanError(
-                f"Cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). Choose another `--port`, or "
-                "set PREFECT_API_URL to join a server that is there."
-            ) from None
-        with _own_server(listener, password, "lasting") as process:
-            yield process
+        with _own_server(_listener(host, port), password, "lasting") as pid:
+            yield Lasting(pid, PATH)
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise BaguanError(
+            f"Cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}). Choose another `--port`, or "
+            "set PREFECT_API_URL to join a server that is there."
+        ) from None
+
+
+def _has_results(api: str) -> bool:
+    with contextlib.suppress(httpx.HTTPError):
+        return MARK in httpx.get(f"{api.rstrip('/').removesuffix('/api')}{PATH}/", timeout=60).headers
+    return False
 
 
 def _served_by_this_user(port: int) -> bool:
@@ -121,49 +151,56 @@ def _reporting_to(url: str, password: str | None) -> Iterator[None]:
         yield
 
 
+def _spawned(
+    listener: socket.socket, kind: str, environment: dict[str, str], log: IO[bytes] | None
+) -> subprocess.Popen[bytes]:
+    with listener:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "baguan.flows.server.process", str(listener.fileno()), kind],
+            pass_fds=[listener.fileno()],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C must leave it up long enough to record the interruption.
+        )
+
+
 @contextlib.contextmanager
 def _own_server(
     listener: socket.socket, password: str | None, kind: str, meanwhile: Callable[[], object] = lambda: None
 ) -> Iterator[int]:
-    home = database_folder(get_current_settings().home)
-    environment = os.environ | {
+    home, (host, port) = database_folder(get_current_settings().home), listener.getsockname()[:2]
+    url = f"http://{_reachable(host)}:{port}/api"
+    own = {
+        "PREFECT_API_URL": url,  # The results pages ask it which configs to show, and alerts link to it.
         "PREFECT_HOME": str(home),
         "PREFECT_SERVER_UI_API_URL": "/api",  # Relative, so that the UI also works through a tunnel.
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # Under 1, Prefect spins.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": internals.LEASES_ON_DISK,
-        **({"PREFECT_SERVER_API_AUTH_STRING": password} if password else {}),
+        **dict.fromkeys(
+            ["PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"] * bool(password), str(password)
+        ),
     }
-    with tempfile.TemporaryFile() as log:
-        with listener:
-            host, port = listener.getsockname()[:2]
-            url = f"http://{_reachable(host)}:{port}/api"
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baguan.flows.server.process", str(listener.fileno()), kind],
-                pass_fds=[listener.fileno()],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=log if kind == "embedded" else None,
-                stderr=log if kind == "embedded" else None,
-                start_new_session=True,  # Ctrl-C must leave it up long enough to record the interruption.
-            )
-        with _reporting_to(url, password), contextlib.ExitStack() as stack:
-            # If this fails, the server is not waited for: it stops by itself once its database is in order.
-            stack.callback(process.stdin.close)  # type: ignore[union-attr]
-            meanwhile()
-            stack.enter_context(process)
-            try:
-                # The socket already listens, so this waits for the server without polling.
-                httpx.get(f"{url}/health", timeout=_SECONDS_TO_START).raise_for_status()
-            except httpx.HTTPError:
-                process.kill()
-                log.seek(0)
-                last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-3:])
-                raise BaguanError(
-                    f"The Prefect server did not start. {last_words}\nIts database is under {home}. Set "
-                    "PREFECT_HOME to a new folder on a local disk."
-                ) from None
-            try:
-                yield process.pid
-            finally:
-                internals.flush_clients()
+    with tempfile.TemporaryFile() as log, _reporting_to(url, password), contextlib.ExitStack() as stack:
+        process = _spawned(listener, kind, os.environ | own, log if kind == "embedded" else None)
+        # If this fails, the server is not waited for: it stops by itself once its database is in order.
+        stack.callback(process.stdin.close)  # type: ignore[union-attr]
+        meanwhile()
+        stack.enter_context(process)
+        try:
+            # The socket already listens, so this waits for the server without polling.
+            httpx.get(f"{url}/health", timeout=_SECONDS_TO_START).raise_for_status()
+        except httpx.HTTPError:
+            process.kill()
+            log.seek(0)
+            last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-3:])
+            raise BaguanError(
+                f"The Prefect server did not start. {last_words}\nIts database is under {home}. Set "
+                "PREFECT_HOME to a new folder on a local disk."
+            ) from None
+        try:
+            yield process.pid
+        finally:
+            internals.flush_clients()

@@ -2,11 +2,14 @@
 
 import datetime as dt
 import json
+import re
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
+from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.sorting import ArtifactSort
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.states import Cancelled, Crashed
@@ -68,4 +71,17 @@ def settle_the_dead(client: SyncPrefectClient) -> None:
         state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_UNENDED))
     )
     for task in client.read_task_runs(flow_run_filter=cut_off, task_run_filter=running):
-        client.set_task_run_state(task.id, Crashed(message="Its run was cut off."), force=True)
+        cancelled = task.flow_run_id and client.read_flow_run(task.flow_run_id).state_type == StateType.CANCELLED
+        client.set_task_run_state(
+            task.id, (Cancelled if cancelled else Crashed)(message="Its run was cut off."), force=True
+        )
+    _stop_countdowns(client, cut_off.model_copy(update={"end_time": None}))
+
+
+def _stop_countdowns(client: SyncPrefectClient, cut_off: filters.FlowRunFilter) -> None:
+    bars = filters.ArtifactFilter(type=filters.ArtifactFilterType(any_=["progress"]))
+    for bar in client.read_artifacts(artifact_filter=bars, flow_run_filter=cut_off, sort=ArtifactSort.UPDATED_DESC):
+        if bar.flow_run_id and " left (ETA " in (text := bar.description or ""):
+            ending, link = client.read_flow_run(bar.flow_run_id).state_name, re.search(r" \[\w.*\)$", text)
+            description = f"{ending} at {bar.data:.0f}%. What was done is kept.{link[0] if link else ''}"
+            client.update_artifact(bar.id, ArtifactUpdate(description=description))

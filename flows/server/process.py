@@ -1,7 +1,8 @@
 """A Prefect server that lives exactly as long as the process that started it.
 
-Run as `python -m baguan.flows.server.process SOCKET_FD embedded|lasting`. It stops when its standard input
-closes, as it also does when the parent is killed outright. Prefect's own temporary server would be orphaned.
+Run as `python -m baguan.flows.server.process SOCKET_FD embedded|lasting|results`. The last has only the results
+pages. It stops when its standard input closes, as it also does when the parent is killed outright. Prefect's own
+temporary server would be orphaned.
 """
 
 import asyncio
@@ -16,9 +17,12 @@ from collections.abc import Iterator
 import uvicorn
 from filelock import FileLock
 from prefect.settings import get_current_settings
+from starlette.types import ASGIApp
 
 from baguan.flows.server import internals
 from baguan.flows.server.guard import Guard
+from baguan.flows.server.results import WithResults
+from baguan.flows.server.retries import Retrying
 
 _SECONDS_TO_STOP = 10
 
@@ -31,13 +35,21 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def _serve(listener: socket.socket, embedded: bool) -> None:
+async def _serve(listener: socket.socket, kind: str) -> None:
     settings = get_current_settings()
     home = settings.home
     home.mkdir(parents=True, exist_ok=True)
-    app = Guard(internals.server_app(embedded), bool(settings.server.api.auth_string))
+    password = secret.get_secret_value() if (secret := settings.server.api.auth_string) else None
+    app: ASGIApp | None = None if kind == "results" else Retrying(internals.server_app(kind == "embedded"))
+    app = Guard(app if app and kind == "embedded" else WithResults(app, password), bool(password))
     server = _Server(
-        uvicorn.Config(app, log_level="warning", lifespan="on", proxy_headers=False, timeout_graceful_shutdown=1)
+        uvicorn.Config(
+            app,
+            log_level="warning",
+            lifespan="off" if kind == "results" else "on",
+            proxy_headers=False,
+            timeout_graceful_shutdown=1,
+        )
     )
 
     def stop_with_parent() -> None:
@@ -57,5 +69,5 @@ async def _serve(listener: socket.socket, embedded: bool) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "embedded"))
+    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]))
     os._exit(0)  # The database's threads would keep the interpreter waiting.

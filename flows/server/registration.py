@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
@@ -19,6 +20,7 @@ from baguan.flows.server import crashes, internals
 from baguan.storage.errors import BaguanError
 from baguan.storage.fingerprint import fingerprint
 from baguan.tasks.config.schema import Config
+from baguan.tasks.core.stages import Stage
 
 POOL = "baguan"
 # How many runs each queue lets go at once. A refresh must not wait behind weeks of ingesting.
@@ -46,11 +48,26 @@ def _ensure_pool(client: SyncPrefectClient) -> None:
             client.create_work_queue(name, concurrency_limit=limit, work_pool_name=POOL)
 
 
+def _deployment_name(config: str, flow: str) -> str:
+    """The UI sorts by name: the pipeline first, then the forecast and the refresh, and then the stages in order."""
+    if flow in list(Stage):
+        return f"{config}-stage-{list(Stage).index(Stage(flow)) + 1:02}-{flow}"
+    return config if flow == "pipeline" else f"{config}-{flow}"
+
+
+def _find(client: SyncPrefectClient, full_name: str) -> DeploymentResponse | None:
+    try:
+        return client.read_deployment_by_name(full_name)
+    except ObjectNotFound:
+        return None
+
+
 def _ensure_deployment(
     client: SyncPrefectClient, entry: dict[str, Any], config: Config, changes: Sequence[str]
 ) -> str:
     flow = getattr(deployed, entry["entrypoint"].rpartition(".")[2])
-    name = config.name.translate(dict.fromkeys(map(ord, "/%&><"), "-"))  # Prefect forbids these.
+    plain = config.name.translate(dict.fromkeys(map(ord, "/%&><"), "-"))  # Prefect forbids these.
+    name = _deployment_name(plain, flow.name.removeprefix("baguan-"))
     cron = config.refresh.schedule if "schedules" in entry else None
     settings: dict[str, Any] = {
         "entrypoint": entry["entrypoint"],
@@ -65,16 +82,20 @@ def _ensure_deployment(
         | {"working_dir": str(Path.cwd()), "command": shlex.join([sys.executable, "-P", "-m", internals.ENGINE])},
     }
     version, full_name = fingerprint([settings, cron]), f"{flow.name}/{name}"
-    try:
-        existing = client.read_deployment_by_name(full_name)
-    except ObjectNotFound:
-        existing = None
+    # The first release gave every deployment the config's name. Left there, its refresh would run as well.
+    existing = _find(client, full_name) or _find(client, f"{flow.name}/{plain}")
     if existing and (other := str(existing.parameters.get("config"))) != config.file and Path(other).is_file():
         raise BaguanError(
-            f"The deployments named '{name}' belong to {other}. Give this config a `name` of its own."
+            f"The deployments named '{plain}' belong to {other}. Give this config a `name` of its own."
         )
-    if existing is None or existing.version != version:
+    if existing is None or (existing.name, existing.version) != (name, version):
         schedules = [_schedule(cron)] if cron else []
+        if existing and existing.name != name:
+            limit = existing.global_concurrency_limit
+            settings |= {"paused": existing.paused, "concurrency_limit": limit.limit if limit else None}
+            for schedule in schedules:
+                schedule.active = all(old.active for old in existing.schedules)
+            client.delete_deployment(existing.id)
         client.create_deployment(
             client.create_flow(flow), name, version, schedules=schedules, pull_steps=[], **settings
         )

@@ -6,20 +6,24 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from urllib.parse import urljoin
 
 import psutil
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.logging import get_logger
 from prefect.settings import PREFECT_WORKER_QUERY_SECONDS, get_current_settings, temporary_settings
 from prefect.workers.process import ProcessWorker
 
 from baguan.flows.cli.terminal import plain_console
-from baguan.flows.server import crashes
+from baguan.flows.server import alerts, crashes, results
 from baguan.flows.server.connection import lasting_server
 from baguan.flows.server.registration import POOL, QUEUES, register
 from baguan.storage.errors import BaguanError
+from baguan.storage.folder import Folder
 from baguan.tasks.config.schema import Config
+from baguan.tasks.forecast.promotion import Promotions
 from baguan.tasks.graph.project import project_of
 
 _SETTLE_EVERY_SECONDS = 15
@@ -31,10 +35,13 @@ def serve(config: Config, changes: Sequence[str], host: str, port: int) -> None:
     with lasting_server(host, port) as server:
         with get_client(sync_client=True) as client:
             deployments = register(client, config, changes)
+            results.announce(client, server.results)
+            page = results.show(client, config.name, config.root.rstrip("/"))
         url = str(get_current_settings().api.url)
         console.print(
             f"Serving {config.name}. The UI is at {url.removesuffix('/api')}\n"
-            f"Start the pipeline there, or in another terminal with\n\n"
+            f"Its forecasts and reports are at {urljoin(url, page)}\n"
+            f"Start the pipeline in the UI, or in another terminal with\n\n"
             f"  export PREFECT_API_URL={url}\n  prefect deployment run {shlex.quote(deployments[0])}\n\n"
             + (
                 f"Refreshes follow the schedule `{config.refresh.schedule}` (UTC). "
@@ -44,11 +51,37 @@ def serve(config: Config, changes: Sequence[str], host: str, port: int) -> None:
             + "Ctrl-C stops everything; running tasks checkpoint first."
         )
         with temporary_settings(set_defaults={PREFECT_WORKER_QUERY_SECONDS: 3}):
-            asyncio.run(_work(server))
+            asyncio.run(_work(server.process, _Alerting(config, console.print)))
     console.print("Stopped.")
 
 
-async def _work(server: int | None) -> None:
+class _Alerting:
+    """Sets the alerts up once their block exists, which an operator may create only after `serve` has started."""
+
+    def __init__(self, config: Config, tell: Callable[[str], None]) -> None:
+        self.config, self.tell, self._ready, self._told = config, tell, False, False
+
+    def __call__(self, client: SyncPrefectClient) -> None:
+        if self._ready:
+            return
+        try:
+            alerts.ensure_alerts(client, self.config, self.config.name)
+        except BaguanError as error:
+            if not self._told:
+                self.tell(f"Warning: {error}")
+            self._told = True
+            return
+        self._ready = True
+        if self.config.alerts:
+            self.tell(f"Alerts go to {self.config.alerts.block}.")
+            if (
+                self.config.refresh.schedule
+                and Promotions(Folder(self.config.root.rstrip("/")), self.config.name).history()
+            ):
+                alerts.note_forecast(self.config.name, published=False)
+
+
+async def _work(server: int | None, alerting: _Alerting) -> None:
     """`server` is the process id of the server, if this command started it."""
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -58,7 +91,7 @@ async def _work(server: int | None) -> None:
     working = asyncio.create_task(worker.start(printer=lambda *_: None))
     working.add_done_callback(lambda _: stopping.set())
     while not stopping.is_set():
-        await asyncio.to_thread(_settle)
+        await asyncio.to_thread(_settle, alerting)
         if server and psutil.Process(server).status() == psutil.STATUS_ZOMBIE:
             break
         with contextlib.suppress(TimeoutError):
@@ -70,13 +103,14 @@ async def _work(server: int | None) -> None:
     await asyncio.gather(working, return_exceptions=True)
     if failed:
         raise BaguanError("The Prefect server or worker stopped unexpectedly. Start `baguan serve` again.")
-    _settle()
+    _settle(lambda _: None)
 
 
-def _settle() -> None:
+def _settle(also: Callable[[SyncPrefectClient], None]) -> None:
     try:
         with get_client(sync_client=True) as client:
             crashes.settle_the_dead(client)
+            also(client)
     except Exception as error:  # The server may be away for a while; the worker waits for it too.
         get_logger("baguan").warning("Crashed runs could not be looked for: %r", error)
 

@@ -1,23 +1,27 @@
 """The tables and pictures of a run, as the Markdown that Prefect's UI shows."""
 
 import base64
+import datetime as dt
 import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import quote
 
 from baguan.storage.folder import Folder
 from baguan.storage.periods import describe_times
+from baguan.tasks.forecast.cycles import PAGE
+from baguan.tasks.graph.delivery import Delivery
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.services.orders import grouped
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.report.numbers import BEST_CASE_NOTE, rounded
-from baguan.tasks.report.stage import MAP
+from baguan.tasks.report.stage import MAP, REPORT
 from baguan.tasks.report.tables import SECTION, read_section
+from baguan.tasks.report.units import converted, unit_for
 from baguan.tasks.study.stage import StudyJob
 from baguan.tasks.superres.stage import SuperresJob
-from baguan.tasks.verify.operational import read_operational_scores
+from baguan.tasks.verify.operational import recent_scores
 from baguan.tasks.verify.scorecard import read_scores
 
-_RECENT_FORECASTS = 120
 _SIMULATED = "**Simulated data.** These figures say nothing about real weather.\n\n"
 
 
@@ -28,6 +32,12 @@ def literal(text: object) -> str:
 
 def bar(share: float) -> str:
     return ("█" * round(20 * share)).ljust(20, "░")
+
+
+def time_left(seconds: float) -> str:
+    """`crashes` knows a countdown by its words."""
+    left = dt.timedelta(seconds=round(min(seconds, 1e9)))
+    return f"{left} left (ETA {dt.datetime.now(dt.UTC) + left:%d %b %H:%M} UTC)"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -73,8 +83,9 @@ def superres_table(jobs: Sequence[SuperresJob], failed: Iterable[str]) -> str:
     return f"{label}Mean absolute error on tiles of the validation period.\n\n{table}"
 
 
-def scorecard(pipeline: Pipeline) -> str:
-    scores = read_scores(pipeline.scorecard).query("metric == 'rmse' and region == 'all'")
+def scorecard(pipeline: Pipeline, results: str | None) -> str:
+    """`results` is the address of the config's results page."""
+    scores = converted(read_scores(pipeline.scorecard).query("metric == 'rmse' and region == 'all'"), "value")
     rmse = scores.set_index(["model", "variable", "lead_hours"]).value
     leads = [lead for lead in (6, 24, 72, 120, 240) if lead in set(scores[scores.model == "forecaster"].lead_hours)]
 
@@ -82,7 +93,7 @@ def scorecard(pipeline: Pipeline) -> str:
         value = rmse["forecaster", name, lead]
         return f"{rounded(value)} ({_change(value, rmse['persistence', name, lead])})"
 
-    rows = [[c.name, c.variable.units, *(cell(c.name, lead) for lead in leads)] for c in pipeline.channels]
+    rows = [[c.name, unit_for(c).label, *(cell(c.name, lead) for lead in leads)] for c in pipeline.channels]
     text = _SIMULATED if pipeline.recipe.experiment.data_label == "simulated" else ""
     text += f"**{BEST_CASE_NOTE}**\n\n" if pipeline.config.boundary.width else ""
     text += f"RMSE on the {scores.period.iloc[0]} period, and its difference from persistence.\n\n"
@@ -90,11 +101,26 @@ def scorecard(pipeline: Pipeline) -> str:
     if pipeline.report.state() == "done":
         picture = base64.b64encode(pipeline.report.output.read(MAP)).decode()
         text += f"\n\n![A forecast beside its analysis](data:image/png;base64,{picture})"
-        text += f"\n\nThe full report: {literal(pipeline.outputs()['report'])}"
+        text = f"{report_link(pipeline, results)}\n\n{text}"
     return text
 
 
-def operations(folder: Folder) -> str:
+def report_link(pipeline: Pipeline, results: str | None) -> str:
+    if not results:
+        return f"The full report: {literal(pipeline.outputs()['report'])}"
+    return f"**[Open the report]({results}{pipeline.report.place}/{REPORT})**"
+
+
+def forecast(delivery: Delivery, results: str | None) -> str:
+    link = (
+        f"**[Open the forecast]({results}requested/{quote(delivery.page)})**\n\n"
+        if results and delivery.page
+        else ""
+    )
+    return f"{link}The forecast of the model {delivery.model} is at {literal(delivery.location)}."
+
+
+def operations(folder: Folder, results: str | None) -> str:
     latest = folder.read_json("latest.json")
     missed = [name.removesuffix(".json") for name in (folder / "missed").names()]
     lines = [_SIMULATED.strip()] if latest and latest["data"] == "simulated" else []
@@ -103,12 +129,15 @@ def operations(folder: Folder) -> str:
         if latest
         else "No forecast yet."
     ]
+    if latest and results and (folder / latest["folder"]).exists(PAGE):
+        lines += [f"**[Open the forecast]({results}scheduled/{latest['folder'].rpartition('/')[2]}/{PAGE})**"]
     lines += [f"**Missed:** {', '.join(missed[-10:])}."] if missed else []
-    scores = read_operational_scores(folder).query("metric == 'rmse' and lead_hours in (6, 24, 48, 72, 120)")
-    scores = scores.assign(
+    scores = converted(
+        recent_scores(folder).query("metric == 'rmse' and lead_hours in (6, 24, 48, 72, 120)"), "value"
+    )
+    recent = scores.assign(
         variable=scores.variable.mask(scores.region == "stations", scores.variable + " at sites")
     )
-    recent = scores[scores.start.isin(sorted(set(scores.start))[-_RECENT_FORECASTS:])]
     baselines = [name for name in recent.model.unique() if name not in ("forecaster", "persistence")]
     rows = [
         [
@@ -136,5 +165,6 @@ def curve(name: str, rows: list[list[float]]) -> str:
     from baguan.tasks.report import figures  # Matplotlib takes a second to import.
 
     step, _, validation = rows[-1]
-    picture = figures.data_url(figures.png(figures.training_curves({name: rows})))
-    return f"Validation loss {validation:.4f} at step {step:.0f}.\n\n![Training and validation loss]({picture})"
+    picture = base64.b64encode(figures.training_curves({name: rows}).png()).decode()
+    text = f"{literal(name)}: validation loss {validation:.4f} at step {step:.0f}."
+    return f"{text}\n\n![Training and validation loss](data:image/png;base64,{picture})"

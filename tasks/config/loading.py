@@ -120,7 +120,8 @@ def load_config(name: str, assignments: Sequence[str] = (), variant: Sequence[di
     A study's `variant` is applied last.
     """
     path = _locate(name, Path.cwd())
-    layers = [*_layers(path), *map(_change, assignments), *copy.deepcopy(variant)]
+    changes = list(map(_change, assignments))
+    layers = [*_layers(path), *copy.deepcopy([*changes, *variant])]
     settings = dict[str, Any](name=path.stem)
     recipe = str(next((layer["recipe"] for layer in reversed(layers) if "recipe" in layer), "baguanhr")).lower()
     for layer in layers:
@@ -131,7 +132,7 @@ def load_config(name: str, assignments: Sequence[str] = (), variant: Sequence[di
     try:
         config = Config(**settings)
     except ValidationError as error:
-        raise _explained(error, Config, name) from None
+        raise _explained(error, Config, name, changes=changes) from None
     if (custom := config.forecaster.network.custom) and (trusted := config.runtime.trust_code) is not True:
         runtime = config.runtime.model_copy(update={"trust_code": [*(trusted or ()), custom.digest]})
         config = config.model_copy(update={"runtime": runtime})
@@ -251,8 +252,23 @@ def _keys_at(model: type[BaseModel], location: Sequence[str]) -> list[str]:
     return [key for model in models for key in model.model_fields]
 
 
-def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix: str = "") -> BaguanError:
-    lines = []
+def _touches(change: Any, location: Sequence[str]) -> bool:
+    if not (location and isinstance(change, dict)):
+        return True
+    return any(
+        str(key).lower() == location[0].lower() and _touches(one, location[1:]) for key, one in change.items()
+    )
+
+
+def _explained(
+    error: ValidationError,
+    model: type[BaseModel],
+    name: str,
+    prefix: str = "",
+    changes: Sequence[dict[str, Any]] = (),
+) -> BaguanError:
+    """Each problem is listed under `name`, or under `--set` if one of the `changes` holds it."""
+    places: dict[str, list[str]] = {}
     for problem in error.errors():
         location = [str(part) for part in problem["loc"]]
         shown = [
@@ -261,6 +277,7 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
             if not (i and location[i - 1] in (*_ROLES, "stations", "forecasts"))
         ]
         key = prefix + ".".join(shown)
+        lines = places.setdefault("`--set`" if shown and any(_touches(one, shown) for one in changes) else name, [])
         if problem["type"] == "extra_forbidden":
             known = _keys_at(model, location[:-1]) + (["extends"] if len(location) == 1 and not prefix else [])
             lines.append(f"`{key}` is not a setting.{suggestion(location[-1], known)}")
@@ -274,7 +291,7 @@ def _explained(error: ValidationError, model: type[BaseModel], name: str, prefix
             lines.append(f"`{key}.source`: '{tag}' is no kind of source.{suggestion(tag, kinds)}")
         else:
             lines.append(f"`{key}`: " * bool(key) + f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.")
-    return BaguanError("\n  ".join([f"In {name}:", *lines]))
+    return BaguanError("\n".join("\n  ".join([f"In {place}:", *lines]) for place, lines in places.items()))
 
 
 def default_runtime() -> Runtime:

@@ -38,7 +38,17 @@ from baguan.tasks.training.settings import BaguanSettings, EnsembleSettings, For
 from baguan.tasks.verify.settings import EvaluateSettings
 
 _LATEST = Period.parse(["2199"]).spans[0][1]
-_NOT_OF_THE_MODEL = {"root", "scratch", "start_from", "runtime", "operations", "refresh", "studies", "names"}
+_NOT_OF_THE_MODEL = {
+    "root",
+    "scratch",
+    "start_from",
+    "runtime",
+    "operations",
+    "refresh",
+    "alerts",
+    "studies",
+    "names",
+}
 _PLACES = {"extends", "root", "scratch", "start_from"}
 _PRIVATE = {"paths", "path", "url", "mirror", "subsets", "secret", "locations", "cyclones"}
 
@@ -165,6 +175,30 @@ class RefreshSettings(Settings):
         return schedule
 
 
+class AlertSettings(Settings):
+    block: str = Field(description="A notification block in Prefect, as TYPE/NAME.")
+    silence_hours: float | None = Field(
+        None,
+        ge=0.003,
+        le=24 * 366,
+        description="So long without a scheduled forecast; by default 12 more than between cycles.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _block_alone(cls, value: Any) -> Any:
+        return {"block": value} if isinstance(value, str) else value
+
+    @field_validator("block")
+    @classmethod
+    def _no_address(cls, block: str) -> str:
+        if not re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", block):
+            raise ValueError(
+                "name a block such as slack-webhook/operators, and keep the address itself in that block"
+            )
+        return block
+
+
 class Config(Settings):
     _file: str = PrivateAttr("")
     _named: bool = PrivateAttr(False)
@@ -203,6 +237,7 @@ class Config(Settings):
     calibration: CalibrationSettings | None = added(None, "Corrects sites, as learned on `periods.validation`.")
     refresh: RefreshSettings = RefreshSettings()
     operations: OperationsSettings = OperationsSettings()
+    alerts: AlertSettings | None = Field(None, description="Who is told of failures.")
     studies: dict[str, dict[str, Any]] = Field({}, description="Your own, and changes to the built-in ones.")
     runtime: Runtime
 

@@ -3,9 +3,10 @@
 import shutil
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from baguan.storage.errors import BaguanError
+from baguan.storage.errors import BaguanError, Missed, Refused
 from baguan.storage.folder import Folder
 from baguan.storage.lease import Lease
 from baguan.storage.periods import format_time, now, parse_time
@@ -16,10 +17,12 @@ from baguan.tasks.forecast.initial import NotPublished
 from baguan.tasks.forecast.making import Forecasting
 from baguan.tasks.forecast.products import ProductWriter
 from baguan.tasks.forecast.settings import OperationsSettings, Product
-from baguan.tasks.forecast.writer import read_netcdf
+from baguan.tasks.forecast.writer import Forecast, States, read_netcdf
 
 FORMAT_VERSION = 1
-FORECAST, NOTE = "forecast.nc", "forecast.json"
+FORECAST, PAGE, NOTE = "forecast.nc", "forecast.html", "forecast.json"
+# Writes a forecast's page, given its states and their leads.
+PageWriter = Callable[[Path, Forecast, States, Sequence[int]], None]
 
 
 def published(operations: Folder, since: int) -> dict[int, Folder]:
@@ -38,7 +41,10 @@ class CycleJob(Job):
 
     stage, name = Stage.INGEST, "forecast"
 
-    def __init__(self, forecasting: Forecasting, settings: OperationsSettings, operations: Folder) -> None:
+    def __init__(
+        self, forecasting: Forecasting, settings: OperationsSettings, operations: Folder, page: PageWriter
+    ) -> None:
+        self.page = page
         self.forecasting, self.settings, self.operations = forecasting, settings, operations
         self._obstacle = ""
         self.due = self._cycles(now() - settings.due_hours, now() - settings.due_hours - 24)[0]
@@ -70,9 +76,7 @@ class CycleJob(Job):
 
     def _missed(self) -> BaguanError:
         self._record_missed(self.due, waited := f"{self.settings.wait_minutes:g} minutes", self._obstacle)
-        return BaguanError(
-            f"The cycle of {format_time(self.due)} is missed, after waiting {waited}. {self._obstacle}"
-        )
+        return Missed(f"The cycle of {format_time(self.due)} is missed, after waiting {waited}. {self._obstacle}")
 
     def _publish_newest(self, reporter: Reporter) -> bool:
         conditions, oldest = self.forecasting.conditions, now() - self.settings.max_age_hours
@@ -90,7 +94,8 @@ class CycleJob(Job):
                 (self.operations / "unfinished").delete_all()
                 self._record_missed(start, "0 minutes", str(error) or repr(error))
                 if isinstance(error, BaguanError):
-                    raise BaguanError(f"The cycle of {format_time(start)} is missed. {error}") from None
+                    kind = Refused if isinstance(error, Refused) else Missed
+                    raise kind(f"The cycle of {format_time(start)} is missed. {error}") from None
                 raise
         return False
 
@@ -113,7 +118,14 @@ class CycleJob(Job):
                     writer.write(folder / name, *members(start, self.settings.lead_hours, reporter, members=True))
                 else:
                     writer.write(folder / name, forecast, read_netcdf(folder / FORECAST, about.channels))
-            note = {"format": FORMAT_VERSION, **forecast.attributes, "files": [FORECAST, *writers]}
+            files = [FORECAST, *writers]
+            try:
+                leads = self.forecasting.leads(self.settings.lead_hours)
+                self.page(folder / PAGE, forecast, read_netcdf(folder / FORECAST, about.channels), leads)
+                files.append(PAGE)
+            except Exception as error:  # Customers wait for the data, which is sound.
+                reporter.warn(f"The forecast goes without its page: {error!r}")
+            note = {"format": FORMAT_VERSION, **forecast.attributes, "files": files}
             note |= {"channels": [channel.to_json() for channel in about.channels], "grid": about.grid.to_json()}
             note |= {
                 "rim": about.architecture.boundary_width,

@@ -85,6 +85,13 @@ class Forecasting:
             return None
         return self.ensemble.main.statics[about.statics.index("z_surface")].cpu().numpy() * moments[1] + moments[0]
 
+    def land(self) -> np.ndarray | None:
+        """(rows, cols) from 0 to 1, if the model has a mask."""
+        if "lsm" not in (names := self.model.about.statics):
+            return None
+        standardised = self.ensemble.main.statics[names.index("lsm")].cpu().numpy()
+        return (standardised - standardised.min()) / (np.ptp(standardised) or 1)
+
     def of_members(self, product: Product) -> "Forecasting":
         """With the model that gives the members which a product asks for."""
         return replace(self, model=model_with_members(self.model, product), loaded=None)

@@ -24,10 +24,12 @@ from baguan.tasks.ingest.geometry import crop
 _FORMATS = {".nc": "nc", ".zarr": "zarr", ".grib2": "grib2", ".grib": "grib2", ".grb2": "grib2", ".csv": "csv"}
 
 
-def format_of(path: Path) -> str:
-    """Raises if a forecast may not be put there."""
+def format_of(path: Path, others: Sequence[str] = ()) -> str:
+    """Raises if a forecast may not be put there. `others` are the suffixes that the caller writes itself."""
     if path.suffix.lower() not in _FORMATS:
-        raise BaguanError(f"`--out` must end in .nc, .zarr, .grib2 or .csv, not '{path.name}'.")
+        raise BaguanError(
+            f"`--out` must end in {', '.join(['.nc', '.zarr', '.grib2', *others])} or .csv, not '{path.name}'."
+        )
     if path.is_dir() and any(path.iterdir()) and not is_forecast(path):
         raise BaguanError(f"{path} is a folder that holds no forecast of Baguan's. Choose another `--out`.")
     return _FORMATS[path.suffix.lower()]

@@ -20,7 +20,7 @@ from baguan.tasks.forecast.site_units import conversions
 from baguan.tasks.forecast.writer import Forecast, States, padded
 from baguan.tasks.observations import cells, heights
 from baguan.tasks.observations.quantities import is_speed
-from baguan.tasks.observations.sites import within
+from baguan.tasks.observations.sites import Sites, within
 from baguan.tasks.observations.spreadsheets import write_csv
 from baguan.tasks.observations.tables import read_table
 
@@ -113,9 +113,21 @@ def _calibrated_names(done: np.ndarray, channels: Sequence[Channel], shown: Coll
     return np.char.strip(names.astype(str))
 
 
+def at_sites(forecast: Forecast, states: States, sites: pd.DataFrame) -> dict[int, np.ndarray]:
+    """For each lead, (members, channels, sites). Values are bilinear, and NaN beside a masked point."""
+    at, axis = Sites(forecast.grid, sites.latitude, sites.longitude), forecast.ensemble
+    return {lead: padded(at(state), len(axis.values)) if axis else at(state[None]) for lead, state in states}
+
+
 def write_sites(path: Path, forecast: Forecast, states: States, sites: pd.DataFrame, product: Product) -> None:
-    """A row for each site, time, and member or quantile. Values are bilinear, and empty beside a masked point. Each
-    member is brought to the sites and hours before they are combined."""
+    write_csv(site_table(forecast, at_sites(forecast, states, sites), sites, product), path, "utf-8-sig")
+
+
+def site_table(
+    forecast: Forecast, found: Mapping[int, np.ndarray], sites: pd.DataFrame, product: Product
+) -> pd.DataFrame:
+    """From what `at_sites` has `found`, a row for each site, time, and member or quantile. Each member is brought
+    to the sites and hours before they are combined."""
     distribution, hourly = Distribution(product, forecast.channels), product.hourly
     shown = [event.channel.name for event in distribution.events] or [one.name for one in distribution.channels]
     calibration = Calibration.of(forecast.calibration) if forecast.calibration else None
@@ -123,13 +135,7 @@ def write_sites(path: Path, forecast: Forecast, states: States, sites: pd.DataFr
     localiser = Localiser(
         sites, forecast.channels, forecast.grid, orography, calibration, list(filter(is_speed, shown))
     )
-    count, initial = (
-        len(forecast.ensemble.values) if forecast.ensemble else 1,
-        _initial(forecast, localiser) if hourly else {},
-    )
-    found = {
-        lead: padded(localiser.at(state if forecast.ensemble else state[None]), count) for lead, state in states
-    }
+    initial = _initial(forecast, localiser) if hourly else {}
     leads, values = np.array(list(found)), localiser.at_heights(np.stack(list(found.values()), axis=2))
     as_quantiles, done = bool(product.quantiles or product.probabilities), None
     if localiser.calibrates:
@@ -179,4 +185,4 @@ def write_sites(path: Path, forecast: Forecast, states: States, sites: pd.DataFr
         labels["calibrated"] = names[
             np.searchsorted(list(found), table.lead_hours), np.arange(len(sites)).repeat(a_site)
         ]
-    write_csv(pd.concat([table, pd.DataFrame(columns | labels)], axis=1), path, "utf-8-sig")
+    return pd.concat([table, pd.DataFrame(columns | labels)], axis=1)

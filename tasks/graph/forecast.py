@@ -24,11 +24,12 @@ from baguan.tasks.core.settings import Settings
 from baguan.tasks.forecast.hindcast import hindcast_of, is_range, parse_starts
 from baguan.tasks.forecast.initial import InitialConditions
 from baguan.tasks.forecast.making import Forecasting, attributes_of, checked_states
-from baguan.tasks.forecast.products import ProductWriter, format_of
+from baguan.tasks.forecast.products import ProductWriter, appearing_whole, format_of
 from baguan.tasks.forecast.settings import DriverSettings, OperationsSettings, Product
 from baguan.tasks.forecast.writer import Forecast, States
 from baguan.tasks.graph.destinations import require_harmless
-from baguan.tasks.graph.models import PROMOTED, chosen_model, promotions_of, trained_model
+from baguan.tasks.graph.models import PROMOTED, chosen_model, trained_model
+from baguan.tasks.graph.pages import PAGES, page_of
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.fields import Recogniser
 from baguan.tasks.ingest.past_forecasts import onto
@@ -71,7 +72,7 @@ def parse_lead(text: str, step_hours: int, option: str = "--lead") -> int:
     return hours
 
 
-def _start(init: str, conditions: InitialConditions, max_age_hours: int, reporter: Reporter) -> int:
+def forecast_start(init: str, conditions: InitialConditions, max_age_hours: int, reporter: Reporter) -> int:
     if init.strip().lower() == "latest":
         return conditions.newest(max_age_hours, reporter)
     return parse_starts(init, 1, conditions.context.step_hours)[0]
@@ -149,14 +150,15 @@ def make_forecast(
 ) -> int:
     """One forecast, or for a range of starts a hindcast. Returns the first start."""
     options = options or Options()
-    product = checked(
-        Product, "the options", format=format_of(out), **{"members": options.members} | options.product
-    )
+    product = None
+    if out.suffix.lower() not in PAGES:
+        kind = format_of(out, PAGES)
+        product = checked(Product, "the options", format=kind, **{"members": options.members} | options.product)
     inputs = {
         "--from": options.source and parse_origin("initial", "`--from`", options.source),
         "--boundary": options.boundary and parse_origin("forecasts", "`--boundary`", options.boundary),
         "--model": options.model,
-        "--sites": product.sites,
+        "--sites": options.product.get("sites"),
     }
     require_harmless(out, pipeline.config if pipeline else None, inputs)
     try:
@@ -177,13 +179,25 @@ def _write_forecast(
     out: Path,
     reporter: Reporter,
     options: Options,
-    product: Product,
+    product: Product | None,
 ) -> int:
     with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
         forecasting = forecasting_of(pipeline, options, Path(scratch))
+        operations = pipeline.config.operations if pipeline else OperationsSettings()
+        if product is None:
+            if is_range(init) or options.downstream:
+                raise BaguanError(
+                    "A page or a map shows one forecast of the forecaster. Give one start, and no `--downstream`."
+                )
+            page = page_of(pipeline, forecasting, {"members": options.members} | options.product)
+            hours = parse_lead(lead, min(forecasting.model.files))
+            start = forecast_start(init, forecasting.conditions, operations.max_age_hours, reporter)
+            with appearing_whole(out) as unfinished:
+                write = page.write_png if out.suffix.lower() == ".png" else page.write_html
+                write(unfinished, *forecasting(start, hours, reporter), forecasting.leads(hours))
+            return start
         forecasting = forecasting.of_members(product) if product.of_ensemble else forecasting
         about = forecasting.model.about
-        operations = pipeline.config.operations if pipeline else OperationsSettings()
         writer = ProductWriter(product, about.channels, about.grid)
         if is_range(init):
             if options.downstream or product.format not in ("zarr", "nc"):
@@ -197,7 +211,7 @@ def _write_forecast(
             hindcast_of(forecasting, starts, hours, writer, reporter).write(out, reporter)
             return starts[0]
         hours = 0 if options.downstream == "subseasonal" else parse_lead(lead, min(forecasting.model.files))
-        start, forcing = _start(init, forecasting.conditions, operations.max_age_hours, reporter), None
+        start, forcing = forecast_start(init, forecasting.conditions, operations.max_age_hours, reporter), None
         if pipeline and options.downstream == "subseasonal":
             writer.write(out, *_fortnights(pipeline, forecasting, start, reporter))
             return start
@@ -254,19 +268,6 @@ def _fortnights(
         about.channels, about.grid, start, attributes_of(forecasting.model, start), mean_hours=FORTNIGHT_HOURS
     )
     return forecast, checked_states(list(models), means, fitness, False, reporter)
-
-
-def deliver_forecast(pipeline: Pipeline, init: str, lead: str, out: str | None, reporter: Reporter) -> str:
-    """With the promoted model if there is one, and without `out` to a NetCDF file under the root. Returns where."""
-    options = Options(model=PROMOTED if promotions_of(pipeline).history() else None)
-    if out:
-        make_forecast(pipeline, init, lead, Path(out), reporter, options)
-        return str(Path(out).resolve())
-    with tempfile.TemporaryDirectory(prefix="baguan-") as scratch:
-        start = make_forecast(pipeline, init, lead, made := Path(scratch) / "forecast.nc", reporter, options)
-        name = re.sub(r"[^\w.-]", "_", f"{pipeline.config.name}-{format_time(start)}-{parse_lead(lead, 1)}h.nc")
-        (folder := pipeline.root / "forecasts").put(name, made)
-    return folder.locate(name)
 
 
 class Origins(Settings):

@@ -5,6 +5,7 @@ from baguan.tasks.forecast.cycles import CycleJob
 from baguan.tasks.forecast.promotion import own_promotions, require_none_lost
 from baguan.tasks.graph.forecast import Options, forecasting_of
 from baguan.tasks.graph.models import PROMOTED
+from baguan.tasks.graph.pages import page_of
 from baguan.tasks.graph.pipeline import Pipeline
 from baguan.tasks.ingest.stage import Ingest
 from baguan.tasks.verify.operational import OperationalScoreJob
@@ -45,6 +46,11 @@ def operations_of(pipeline: Pipeline) -> tuple[CycleJob, OperationalScoreJob] | 
     patterns = [pattern for one in files if one for pattern in one.paths]
     sites = SiteReports(patterns, forecasting) if patterns else None
     return (
-        CycleJob(forecasting, config.operations, promotions.folder),
+        CycleJob(
+            forecasting,
+            config.operations,
+            promotions.folder,
+            lambda *made: page_of(pipeline, forecasting, {}).write_html(*made),
+        ),
         OperationalScoreJob(promotions.folder, forecasting.conditions, trained_on, baselines, sites),
     )

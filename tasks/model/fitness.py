@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baguan.models.forecaster import Forecaster
-from baguan.storage.errors import BaguanError
+from baguan.storage.errors import Refused
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel, Variable
 from baguan.tasks.model.holes import completed
@@ -74,7 +74,7 @@ class Fitness:
             declare = (
                 "" if np.isfinite(channel.plausible).all() else " If that is real, declare its `plausible` range."
             )
-            raise BaguanError(
+            raise Refused(
                 f"{self.subject} diverged at +{hours} h: {channel.name} reaches {worst:.6g} {units}, outside the "
                 f"plausible {low:.6g} to {high:.6g}. Choose a shorter lead, check what it starts from, or train "
                 f"the model further.{declare}"

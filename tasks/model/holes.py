@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.ndimage
 
-from baguan.storage.errors import BaguanError
+from baguan.storage.errors import Refused
 from baguan.storage.grid import Grid
 from baguan.storage.variables import Channel
 from baguan.tasks.model.interpolation import fill_missing, interpolate
@@ -31,7 +31,7 @@ def completed(
         coast = scipy.ndimage.maximum_filter(~own, 3, mode=["nearest", "wrap" if grid.periodic else "nearest"])
         if (holes & ~coast).any() or 2 * holes.sum() >= (own & read).sum():
             row, col = np.argwhere(holes)[0]
-            raise BaguanError(
+            raise Refused(
                 f"{what} has missing values of {channel.name} at {holes.sum()} of the {(own & read).sum()} points "
                 f"that are needed, the first at {grid.latitudes[row]:g}° N, {grid.longitudes[col]:g}° E. {cure}"
             )
@@ -46,7 +46,7 @@ def require_coast_alone(
     holes = np.isnan(interpolated_with_holes(field, coarse, fine, has_coast=not valid.all())) & valid
     # A narrow sea is missing on a coarse grid altogether.
     if holes.sum() > (0 if valid.all() else valid.sum() / 4):
-        raise BaguanError(
+        raise Refused(
             f"{what} has missing values of {channel.name} at {holes.sum()} of the {valid.sum()} points that are "
             "needed. Mend it."
         )

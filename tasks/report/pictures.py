@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from baguan.storage.archive import STATIC_TIME
 from baguan.storage.periods import format_time
 from baguan.storage.variables import Channel
 from baguan.tasks.model.files import CURVE
+from baguan.tasks.observations.quantities import measurable
 from baguan.tasks.report import figures
+from baguan.tasks.report.charts import Chart, styles_of
 from baguan.tasks.report.maps import Atlas
+from baguan.tasks.report.units import converted, unit_for
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.scorecard import SPECTRA, TRACKS, ScorecardJob, read_scores
 from baguan.tasks.verify.sites import SITES
@@ -22,36 +24,40 @@ from baguan.tasks.verify.sites import SITES
 _SKILL = {"rmse": "RMSE", "acc": "ACC", "bias": "Bias", "activity": "Activity"}
 _PROBABILISTIC = {"crps_fair": "Fair CRPS", "spread_skill": "Spread over skill", "coverage_10_90": "Within 10–90%"}
 _CYCLONE = {"track_error": "Track error", "pressure_error": "Pressure error", "wind_error": "Wind error"}
-_MOST_STORMS, _CURVES_IN_A_FIGURE = 6, 12
+_INTERMEDIATE, _MOST_STORMS = ("pretrain", "finetune"), 6
 
 
 class Picture(NamedTuple):
     section: str
     subject: str
-    figure: Figure
+    chart: Chart
 
 
 class Pictures:
     def __init__(self, scorecard: ScorecardJob, scores: pd.DataFrame, trainings: Sequence[TrainingJob]) -> None:
         self.scorecard, self.experiment, self.trainings = scorecard, scorecard.experiment, trainings
-        self.channels = {channel.name: channel for channel in self.experiment.channels}
-        self.styles, self._all = figures.styles_of(scores.model), scores[scores.lead_hours > 0]
-        self.scores = self._all[self._all.model.map(scorecard.__contains__)]
+        self.channels = {channel.name: channel for channel in measurable(self.experiment.channels).values()}
+        self.styles, self._all = styles_of(scores.model), scores[scores.lead_hours > 0]
+        own = self._all[self._all.model.map(scorecard.__contains__) | (self._all.region == "stations")]
+        self.scores, self._stages = (
+            own[~own.model.isin(_INTERMEDIATE)],
+            own[own.model.isin([*_INTERMEDIATE, "forecaster"])],
+        )
 
     def __iter__(self) -> Iterator[Picture]:
         parts = (
             self.maps,
             self.superres,
             self.skill,
+            self.stages,
             self.spectra,
             self.extremes,
             self.stations,
             self.sites,
-            self.cyclones,
         )
-        for part in (*parts, self.ensemble, self.probabilistic, self.regional, self.training):
-            for subject, figure in part():
-                yield Picture(part.__name__, subject, figure)
+        for part in (*parts, self.cyclones, self.ensemble, self.probabilistic, self.regional, self.training):
+            for subject, chart in part():
+                yield Picture(part.__name__, subject, chart)
 
     @cached_property
     def _atlas(self) -> Atlas:
@@ -60,12 +66,12 @@ class Pictures:
         land = experiment.fine.archive.read(masks[0], [STATIC_TIME])[0] if masks else None
         return Atlas(experiment.grid, experiment.data_label == "simulated", land)
 
-    def sites(self) -> Iterator[tuple[str, Figure]]:
+    def sites(self) -> Iterator[tuple[str, Chart]]:
         """Each site's RMSE a day ahead, or at the last lead, with one scale for all models."""
         table = read_scores(self.scorecard, SITES) if self.scorecard.sites else pd.DataFrame(columns=["variable"])
         for name, own in table.groupby("variable", sort=False):
-            lead = min(24, own.lead_hours.max())
-            yield f"{name} at {lead} h", figures.site_maps(own[own.lead_hours == lead], f"{name}: RMSE at {lead} h")
+            own = converted(own[own.lead_hours == (lead := min(24, own.lead_hours.max()))], "rmse")
+            yield name, self._atlas.sites(own, f"{name} at {lead} h")
 
     def _title(self, channel: Channel, when: str) -> str:
         level = f" at {channel.level} hPa" if channel.level else ""
@@ -75,14 +81,14 @@ class Pictures:
     def _analysis(self, name: str, time: int, like: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(like), np.nan, self.experiment.fine.archive.read(self.channels[name], [time])[0])
 
-    def maps(self) -> Iterator[tuple[str, Figure]]:
+    def maps(self) -> Iterator[tuple[str, Chart]]:
         start, lead, fields = self.scorecard["forecaster"].example()
         for name in self.scorecard.verification.pictured:
             channel, analysis = self.channels[name], self._analysis(name, start + lead, fields[name])
             title = self._title(channel, f"{lead} h after {format_time(start)}")
             yield name, self._atlas.forecast(analysis, fields[name], channel, title)
 
-    def superres(self) -> Iterator[tuple[str, Figure]]:
+    def superres(self) -> Iterator[tuple[str, Chart]]:
         if "superres" not in self.scorecard or not (coarse := self.experiment.coarse):
             return
         (time, _, ours), (*_, bicubic) = (self.scorecard[model].example() for model in ("superres", "bicubic"))
@@ -96,81 +102,82 @@ class Pictures:
             }
             yield name, self._atlas.side_by_side(fields, channel, self._title(channel, format_time(time)))
 
-    def _curves(
-        self, scores: pd.DataFrame, metrics: dict[str, str], title: str = ""
-    ) -> list[tuple[str, str, pd.DataFrame]]:
-        return [
-            (title, name, rows) for metric, name in metrics.items() if len(rows := scores[scores.metric == metric])
-        ]
+    def _curves(self, scores: pd.DataFrame, metrics: dict[str, str], title: str = "") -> Chart:
+        own = [(name, rows) for metric, name in metrics.items() if len(rows := scores[scores.metric == metric])]
+        return figures.lead_curves(own, self.styles, title)
 
-    def skill(self) -> Iterator[tuple[str, Figure]]:
+    def skill(self) -> Iterator[tuple[str, Chart]]:
         for name, own in self.scores[self.scores.region == "all"].groupby("variable", sort=False):
             if name in self.channels:
-                yield name, figures.lead_curves(self._curves(own, _SKILL), self.styles)
+                yield name, self._curves(own, _SKILL)
 
-    def spectra(self) -> Iterator[tuple[str, Figure]]:
+    def stages(self) -> Iterator[tuple[str, Chart]]:
+        scores = self._stages[self._stages.region == "all"]
+        for name in self.scorecard.verification.pictured if scores.model.nunique() > 1 else ():
+            yield name, self._curves(scores[scores.variable == name], {"rmse": "RMSE", "bias": "Bias"}, name)
+
+    def spectra(self) -> Iterator[tuple[str, Chart]]:
         table = read_scores(self.scorecard, SPECTRA)
-        for name, own in table[~table.model.isin(["persistence", "climatology"])].groupby("variable", sort=False):
+        for name, own in table[~table.model.isin(["persistence", "climatology", *_INTERMEDIATE])].groupby(
+            "variable", sort=False
+        ):
             yield name, figures.spectra(own, self.styles)
 
-    def extremes(self) -> Iterator[tuple[str, Figure]]:
+    def extremes(self) -> Iterator[tuple[str, Chart]]:
         for name in self.scorecard.verification.extremes:
             metrics = {
                 f"threat_score_{name}": "Threat score",
                 f"rmse_{name}": "RMSE where it happened",
                 f"brier_{name}": "Brier score",
             }
-            if panels := self._curves(self.scores[self.scores.region == "all"], metrics):
-                yield name, figures.lead_curves(panels, self.styles)
+            if (chart := self._curves(self.scores[self.scores.region == "all"], metrics)).panels:
+                yield name, chart
 
-    def stations(self) -> Iterator[tuple[str, Figure]]:
+    def stations(self) -> Iterator[tuple[str, Chart]]:
         for name, own in self.scores[self.scores.region == "stations"].groupby("variable", sort=False):
-            title = "Temperature" if name == "t2m" else "Wind speed"
-            yield title, figures.lead_curves(self._curves(own, _SKILL, title), self.styles)
+            yield name, self._curves(own, _SKILL | _PROBABILISTIC, name)
 
-    def cyclones(self) -> Iterator[tuple[str, Figure]]:
+    def cyclones(self) -> Iterator[tuple[str, Chart]]:
         if not (analysis := self.scorecard.analysis):
             return
         for basin, own in self.scores[self.scores.region.str.startswith("basin ")].groupby("region"):
-            yield basin, figures.lead_curves(self._curves(own, _CYCLONE, basin), self.styles)
+            yield basin, self._curves(own, _CYCLONE, basin)
         tracks, best = read_scores(self.scorecard, TRACKS), analysis.best.fixes()
         for sid in tracks.groupby("sid").best_pressure.min().sort_values().index[:_MOST_STORMS]:
             if len(known := best[best.sid == str(sid).lstrip("'")]):
                 title = f"{known.name.iloc[0]} ({sid})"
                 yield title, self._atlas.storm(known, tracks[tracks.sid == sid], self.styles, title)
 
-    def ensemble(self) -> Iterator[tuple[str, Figure]]:
+    def ensemble(self) -> Iterator[tuple[str, Chart]]:
         scores = self.scores[(self.scores.region == "all") & (self.scores.model == "forecaster")]
         labels = {"rmse": "RMSE of the mean", "crps": "CRPS", "spread": "spread"}
         for name in self.scorecard.verification.pictured if (scores.metric == "crps").any() else ():
             own = scores[(scores.variable == name) & scores.metric.isin(list(labels))]
-            panel = ("", name, own.assign(model=own.metric.map(labels)))
-            yield name, figures.lead_curves([panel], figures.styles_of(labels.values()))
+            panel = (name, own.assign(model=own.metric.map(labels)))
+            yield name, figures.lead_curves([panel], styles_of(labels.values()))
 
-    def probabilistic(self) -> Iterator[tuple[str, Figure]]:
+    def probabilistic(self) -> Iterator[tuple[str, Chart]]:
         plume, grid = (
             self.scorecard["ensemble"].plume() if "ensemble" in self.scorecard else {},
             self.experiment.grid,
         )
         for name in (name for name in self.scorecard.verification.pictured if name in plume):
             own = self.scores[(self.scores.region == "all") & (self.scores.variable == name)]
-            yield name, figures.lead_curves(self._curves(own, _PROBABILISTIC, name), self.styles)
-            (start, down, across), units = plume[f"{name} place"], self.channels[name].variable.units
+            yield name, self._curves(own, _PROBABILISTIC, name)
+            (start, down, across), unit = plume[f"{name} place"], unit_for(self.channels[name])
             title = f"{grid.latitudes[down]:g}° N, {grid.longitudes[across]:g}° E, from {format_time(start)}"
             ranks = own[(own.model == "ensemble") & own.metric.str.startswith("rank_")]
-            yield f"{name} plume", figures.plume(plume[name], ranks, title, f"{name} ({units})", self.styles)
+            leads, values = plume[name][:, 0], plume[name][:, 1:] * unit.factor + unit.offset
+            yield f"{name} plume", figures.plume(leads, values, ranks, title, f"{name} ({unit.label})", self.styles)
 
-    def regional(self) -> Iterator[tuple[str, Figure]]:
+    def regional(self) -> Iterator[tuple[str, Chart]]:
         scores = self._all[
             (self._all.region == "all") & self._all.model.str.match("regional|interpolated|interleaved")
         ]
         scores = scores.assign(model=scores.model.str.removeprefix("regional_"))
         for name, own in scores[scores.variable.isin(self.scorecard.verification.pictured)].groupby("variable"):
-            yield name, figures.lead_curves(self._curves(own, _SKILL), self.styles)
+            yield name, self._curves(own, _SKILL)
 
-    def training(self) -> Iterator[tuple[str, Figure]]:
-        trained = [job for job in self.trainings if job.optimisation.steps]
-        for first in range(0, len(trained), _CURVES_IN_A_FIGURE):
-            jobs = trained[first : first + _CURVES_IN_A_FIGURE]
-            curves = {job.name: json.loads(job.output.read(CURVE)) for job in jobs}
-            yield ", ".join(curves), figures.training_curves(curves)
+    def training(self) -> Iterator[tuple[str, Chart]]:
+        curves = {job.name: json.loads(job.output.read(CURVE)) for job in self.trainings if job.optimisation.steps}
+        yield "all trainings", figures.training_curves(curves)

@@ -1,8 +1,9 @@
 """The report stage: one self-contained HTML page, from what the evaluation has kept."""
 
+import datetime as dt
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -12,9 +13,11 @@ from baguan.tasks.core.reporter import Reporter
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.ingest.experiment import ExperimentJob
 from baguan.tasks.ingest.settings import OpenDataSettings
+from baguan.tasks.observations.quantities import measurable
 from baguan.tasks.report import tables, verdicts
 from baguan.tasks.report.pages import render
 from baguan.tasks.report.tables import SECTION, read_section
+from baguan.tasks.report.units import converted, unit_for
 from baguan.tasks.training.job import TrainingJob
 from baguan.tasks.verify.baselines import OutsideForecast
 from baguan.tasks.verify.past import OPERATIONAL
@@ -24,7 +27,10 @@ REPORT, MAP = "report.html", "map.png"
 
 
 class ReportJob(ExperimentJob):
-    """`settings` are shown as they are, and must hold no path."""
+    """`settings` are shown as they are, and must hold no path. `subject` gives the `config`'s name and the
+    `model`'s id."""
+
+    version = 2
 
     def __init__(
         self,
@@ -32,10 +38,11 @@ class ReportJob(ExperimentJob):
         trainings: Sequence[TrainingJob],
         settings: dict[str, Any],
         studies: Sequence[Output],
+        subject: Callable[[], dict[str, str]],
     ) -> None:
         super().__init__(scorecard.experiment, Stage.REPORT)
         self.scorecard, self.trainings, self.settings = scorecard, trainings, settings
-        self.studies = studies
+        self.studies, self.names = studies, subject
         self.verification = scorecard.verification
         self.baselines = [job.predictor for job in scorecard.scored if isinstance(job.predictor, OutsideForecast)]
 
@@ -53,7 +60,7 @@ class ReportJob(ExperimentJob):
         credits += [OpenDataSettings.credit for one in self.baselines if one.settings.source == "opendata"]
         credits += ["Meteostat's station data"] * bool(stations and stations.settings.source == "meteostat")
         credits += ["NOAA NCEI's IBTrACS"] * bool(self.verification.best_tracks)
-        credits += ["Natural Earth's coastlines"] * (experiment.data_label != "simulated")
+        credits += ["Natural Earth's coastlines and borders"] * (experiment.data_label != "simulated")
         return facts | {"Credits": "; ".join(dict.fromkeys(filter(None, credits)))}
 
     def inputs(self) -> dict[str, Any]:
@@ -61,29 +68,28 @@ class ReportJob(ExperimentJob):
             "scores": self.scorecard.decided_by,
             "models": {job.name: job.output.digest() for job in self.trainings},
             "facts": self._facts(),
+            "subject": self.names(),
             "settings": self.settings,
             "studies": [study.digest(SECTION) for study in self.studies],
             "tables": self.scorecard.output.digest(),
         }
 
-    def _pictures(self, scores: pd.DataFrame, reporter: Reporter) -> dict[str, dict[str, str]]:
-        from baguan.tasks.report import figures, pictures  # Matplotlib takes a second to import.
+    def _pictures(self, scores: pd.DataFrame, reporter: Reporter) -> dict[str, dict[str, Any]]:
+        from baguan.tasks.report.pictures import Pictures  # Matplotlib takes a second to import.
 
-        found: dict[str, dict[str, str]] = defaultdict(dict)
-        expected = len(self.experiment.channels) + 3 * len(self.verification.pictured) + 4
-        for done, (section, subject, figure) in enumerate(
-            pictures.Pictures(self.scorecard, scores, self.trainings), 1
-        ):
-            image = figures.png(figure)
+        found: dict[str, dict[str, Any]] = defaultdict(dict)
+        expected = len(self.experiment.channels) + 4 * len(self.verification.pictured) + 4
+        for done, (section, subject, chart) in enumerate(Pictures(self.scorecard, scores, self.trainings), 1):
             if not found:
-                self.output.write(MAP, image)
-            found[section][subject] = figures.data_url(image)
+                self.output.write(MAP, chart.png())
+            found[section][subject] = chart.for_page()
             reporter.progress(min(done, expected), expected)
         return found
 
     def build(self, reporter: Reporter) -> None:
-        scores, differences = read_scores(self.scorecard), read_scores(self.scorecard, DIFFERENCES)
-        verification, channels = self.verification, self.experiment.channels
+        scores = converted(read_scores(self.scorecard), "value")
+        differences = converted(read_scores(self.scorecard, DIFFERENCES), "difference", "low", "high")
+        verification, channels = self.verification, list(measurable(self.experiment.channels).values())
 
         def compared(model: str, reference: str, region: str = "all") -> tables.Table:
             return tables.comparison(scores, differences, channels, model, reference, region)
@@ -98,6 +104,9 @@ class ReportJob(ExperimentJob):
         ]
         page = render(
             "report.html",
+            subject=self.names(),
+            date=f"{dt.datetime.now(dt.UTC):%Y-%m-%d}",
+            units={channel.name: unit_for(channel) for channel in channels},
             verdicts_heading=verdicts.heading(differences),
             verdicts=list(verdicts.verdicts(scores, differences, rivals)),
             studies=[read_section(study.read(SECTION)) for study in self.studies],

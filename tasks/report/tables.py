@@ -9,6 +9,7 @@ import pandas as pd
 
 from baguan.storage.variables import Channel
 from baguan.tasks.report.numbers import rounded
+from baguan.tasks.report.units import converted, unit_for
 
 _LEADS = (0, 6, 12, 24, 48, 72, 120, 168, 240)
 _DIAGNOSTICS = {"rh": "Relative humidity", "geostrophic": "Geostrophic wind speed", "dtheta": "Δθ"}
@@ -24,6 +25,7 @@ class Cell(NamedTuple):
     small: str = ""
     verdict: str = ""
     hint: str = ""
+    interval: str = ""
 
 
 class Table(NamedTuple):
@@ -42,8 +44,8 @@ def _compared(value: float, row: pd.Series | None) -> Cell:
         return Cell(rounded(value))
     change, low, high = (f"{100 * one / reference:+.1f}%" for one in (row.difference, row.low, row.high))
     verdict = "better" if row.high < 0 else "worse" if row.low > 0 else ""
-    hint = "too few starts for an interval" if pd.isna(row.low) else f"95% interval: {low} to {high}"
-    return Cell(rounded(value), change, verdict, f"{rounded(reference)} for {row.reference}; {hint}")
+    interval = "" if pd.isna(row.low) else f"{low[:-1]} to {high}"
+    return Cell(rounded(value), change, verdict, f"{rounded(reference)} for {row.reference}", interval)
 
 
 def comparison(
@@ -75,7 +77,7 @@ def comparison(
             cells.append(
                 Cell(f"{horizons[channel.name]:.0f} h" if channel.name in horizons else f"after {leads[-1]} h")
             )
-        rows.append([Cell(channel.name, channel.variable.units), *cells])
+        rows.append([Cell(channel.name, unit_for(channel).label), *cells])
     header = ["Variable", *(f"{lead} h" if lead else "RMSE" for lead in leads)]
     header += ["Falls to climatology"] * (reference == "climatology")
     return Table(f"{model} against {reference}" + f", {region}" * (region != "all"), header, rows)
@@ -86,14 +88,19 @@ def subseasonal(scores: pd.DataFrame) -> Table:
     value = own.set_index(["variable", "lead_hours", "model", "metric"]).value
     ours, held, normal = "subseasonal", "subseasonal_persistence", "subseasonal_climatology"
     columns = [("temporal_correlation", [held]), ("acc", [held]), ("rmse", [held, normal])]
-    rows = []
+    rows, units = [], dict(own.query("metric == 'rmse'")[["variable", "units"]].to_numpy())
     for name, lead in dict.fromkeys(zip(own.variable, own.lead_hours, strict=True)):
         figures = [
             [rounded(value.get((name, lead, m, metric), math.nan)) for m in (ours, *rest)]
             for metric, rest in columns
         ]
         weeks = f"weeks {lead // 168 - 1}–{lead // 168}"
-        rows.append([Cell(name, weeks), *(Cell(first, f"({', '.join(rest)})") for first, *rest in figures)])
+        rows.append(
+            [
+                Cell(name, f"{weeks}, {units[name]}"),
+                *(Cell(first, f"({', '.join(rest)})") for first, *rest in figures),
+            ]
+        )
     return Table("", ["Variable", "Temporal correlation", "Pattern correlation", "RMSE"], rows)
 
 
@@ -122,3 +129,22 @@ def read_section(text: str | bytes) -> dict[str, Any]:
         for title, header, rows in section["tables"]
     ]
     return section | {"tables": tables}
+
+
+def mean_rmse(title: str, scores: pd.DataFrame) -> Table:
+    """The forecaster's beside persistence's, by variable and lead, from a scorecard's or the daily scores."""
+    own = converted(scores[(scores.metric == "rmse") & scores.region.isin(["all", "stations"])], "value")
+    means = own.groupby(["variable", "region", "model", "lead_hours"]).value.mean().to_dict()
+    ours, rows = own[own.model.isin(["forecaster", "calibrated"])], []
+    leads = shown_leads(ours)
+    for name, region, model, units in ours[["variable", "region", "model", "units"]].drop_duplicates().to_numpy():
+        where = "" if region == "all" else " at sites, calibrated" if model == "calibrated" else " at sites"
+        pairs = ([means.get((name, region, one, lead)) for one in (model, "persistence")] for lead in leads)
+        cells = [
+            Cell("" if value is None else rounded(value), f"({rounded(held)})" if held else "")
+            for value, held in pairs
+        ]
+        rows.append([Cell(name + where, units), *cells])
+    return Table(
+        f"{title} That of persistence is in brackets.", ["Variable", *(f"{lead} h" for lead in leads)], rows
+    )

@@ -83,7 +83,7 @@ class Trainer:
         self.runner = ranks.spread(self.model, runtime)
         self.optimisers = Optimisers(self.model, settings, moments)
         self._batches, self._last_batch = self._prefetcher(), None
-        self._idle = 0.0
+        self._idle, self._recent_loss = 0.0, math.nan
         # The seconds of each of the latest steps, and those of them that it waited for data.
         self.latest: deque[tuple[float, float]] = deque(maxlen=_TIMED_STEPS)
 
@@ -116,7 +116,8 @@ class Trainer:
             if saving:
                 self.save()
                 saved_at = time.monotonic()
-            notes = [f"validation {progress.curve[-1][2]:.4f}"] if progress.curve else []
+            notes = [f"loss {self._recent_loss:.4f}"]
+            notes += [f"validation {progress.curve[-1][2]:.4f}"] if progress.curve else []
             notes += [f"I/O wait {self._idle:.0%}"] if not self.objective.in_memory else []
             self.reporter.progress(progress.step, settings.steps, ", ".join(notes))
         if progress.starting_loss == progress.lowest_loss:
@@ -169,6 +170,8 @@ class Trainer:
         progress.step += 1
         if finite:
             self.optimisers.step(rate)
+            self._recent_loss += (total - self._recent_loss) / 20
+            self._recent_loss = total if math.isnan(self._recent_loss) else self._recent_loss
             progress.loss_sum += total
             progress.loss_count += 1
             progress.skipped_in_a_row = 0

@@ -49,12 +49,18 @@ _COLUMNS = [
 ]
 # A forecast whose analyses have not come by then stays unscored.
 _SCORED_WITHIN_HOURS = 45 * 24
+_RECENT_FORECASTS = 120
 
 
 def read_operational_scores(operations: Folder) -> pd.DataFrame:
     if not operations.exists(SCORES):
         return pd.DataFrame(columns=_COLUMNS)
     return read_csv_bytes(operations.read(SCORES), dtype={"baguan_model": str})
+
+
+def recent_scores(operations: Folder) -> pd.DataFrame:
+    scores = read_operational_scores(operations)
+    return scores[scores.start.isin(sorted(set(scores.start))[-_RECENT_FORECASTS:])]
 
 
 @contextlib.contextmanager

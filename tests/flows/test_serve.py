@@ -1,9 +1,12 @@
 """A real server and worker on loopback, used as an operator uses them."""
 
+import datetime as dt
 import os
+import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
@@ -11,8 +14,8 @@ import httpx
 import psutil
 import pytest
 import xarray as xr
-from served import Served
-from tiny import FINE, Project, baguan, simulated_dataset, wait_for
+from served import ENDLESS, Served
+from tiny import FINE, Project, baguan, command, simulated_dataset, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +23,10 @@ def served(tmp_path_factory):
     served = Served(Project.create(tmp_path_factory.mktemp("served")))
     with served.serving("refresh.schedule=null") as served.process:
         yield served
+
+
+def bars(served, *runs):
+    return [card["description"] for card in served.cards(*runs) if card["type"] == "progress"]
 
 
 def test_the_pipeline_runs_as_a_deployment_and_shows_itself(served):
@@ -31,6 +38,9 @@ def test_the_pipeline_runs_as_a_deployment_and_shows_itself(served):
         name: served.artifacts(f"tiny-{name}")[0]["data"]
         for name in ("coverage", "superres", "scorecard", "rollout-loss", "progress")
     }
+    cards = served.cards(served.artifacts("tiny-progress")[0]["flow_run_id"])
+    assert all("](/results/tiny-" in f"{card['data']} {card['description']}" for card in cards)
+    assert "tiny-superres-loss" in [card["key"] for card in cards]
     assert "2024-01-01T00/2024-01-19T18" in shown["coverage"] and shown["superres"].count("| done |") == 4
     assert (
         all("data:image/png" in shown[name] for name in ("scorecard", "rollout-loss")) and shown["progress"] == 100
@@ -61,7 +71,82 @@ def test_cancelling_checkpoints_and_leaves_no_process(served, which):
     served.post(f"flow_runs/{runs[which]}/set_state", {"state": {"type": "CANCELLING"}})
     assert [served.ending(run)["type"] for run in runs] == ["CANCELLED"] * 2
     wait_for(lambda: not served.run_processes)
-    assert served.checkpoint > before
+    assert served.checkpoint > before and "Crash" not in served.log(*runs)
+    assert [text[:9] for text in bars(served, *runs)] == ["Cancelled"] * 2
+
+
+@pytest.mark.slow
+def test_a_paused_run_stops_and_goes_on_with_the_same_cards(served):
+    before, (run, stage) = served.checkpoint, served.training()
+    (bar,) = wait_for(lambda: [text for text in bars(served, run) if "loss" in text])
+    assert "The stage has" in bar and "the run about" in bar
+    wait_for(lambda: re.search(r"loss [\d.]+.* The stage has .* left", served.log(run)))
+    # As the UI's button sends it, with a time limit.
+    details = {
+        "pause_reschedule": True,
+        "pause_timeout": (dt.datetime.now(dt.UTC) + dt.timedelta(seconds=300)).isoformat(),
+    }
+    served.post(
+        f"flow_runs/{run}/set_state",
+        {"state": {"type": "PAUSED", "name": "Suspended", "state_details": details}, "force": True},
+    )
+    wait_for(lambda: not served.run_processes)
+    state, paused_at = served.state(run), served.checkpoint
+    assert (state["type"], state["state_details"]["pause_timeout"]) == ("PAUSED", None) and paused_at > before
+    assert served.state(stage)["type"] == "CANCELLED" and "Crash" not in served.log(run, stage)
+    assert [text[:6] for text in bars(served, run, stage)] == ["Paused"] * 2
+    served.post(f"flow_runs/{run}/resume")
+    wait_for(lambda: any("loss" in text for text in bars(served, run)))
+    keys = [card["key"] for card in served.cards(run)]
+    assert len(keys) == len(set(keys))
+    served.post(f"flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
+    wait_for(lambda: not served.run_processes)
+    assert served.ending(run)["type"] == "CANCELLED" and served.checkpoint > paused_at
+
+
+@pytest.mark.slow
+def test_a_run_from_a_terminal_is_cancelled_in_the_ui(served):
+    known = len(served.artifacts("tiny-rollout-progress"))
+    arguments = command("run", served.project.config, *(f"--set={change}" for change in ENDLESS))
+    with subprocess.Popen(arguments, env=served.environment, stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: len(served.artifacts("tiny-rollout-progress")) > known)
+        run = served.artifacts("tiny-progress")[0]["flow_run_id"]
+        served.post(f"flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
+        assert process.wait(90) == 1 and "Cancelled in the UI" in process.stderr.read()
+    assert served.ending(run)["type"] == "CANCELLED" and "Crash" not in served.log(run)
+
+
+@pytest.mark.slow
+def test_a_hundred_submissions_at_once_are_all_taken(served):
+    """The runs are for next year, so that none is carried out."""
+    later = {"scheduled_time": (dt.datetime.now(dt.UTC) + dt.timedelta(days=365)).isoformat()}
+    path = f"deployments/{served.deployment('report')}/create_flow_run"
+    with ThreadPoolExecutor(8) as pool:
+        runs = list(
+            pool.map(
+                lambda _: served.post(path, {"state": {"type": "SCHEDULED", "state_details": later}})["id"],
+                range(100),
+            )
+        )
+    assert len(served.runs(id={"any_": runs})) == 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"lead_hours": 5}, "`lead_hours: 5` must be"),
+        ({"changes": ["superres.stepz=1"]}, "In `changes`:\n  `superres.stepz`"),
+    ],
+)
+def test_a_mistake_in_a_form_names_its_field_and_a_typed_name_stays(served, fields, said):
+    served.project.run()
+    state = served.ending(run := served.start("forecast", "my-try", **fields))
+    assert (
+        state["name"] == "Failed"
+        and state["message"].startswith(said)
+        and served.runs(id={"any_": [run]})[0]["name"] == "my-try"
+    )
 
 
 @pytest.mark.slow
@@ -72,6 +157,7 @@ def test_a_killed_run_shows_as_crashed_with_its_stage_and_task(served):
     assert [served.ending(run)["type"] for run in runs] == ["CRASHED"] * 2
     tasks = {"flow_runs": {"id": {"any_": [runs[1]]}}}
     wait_for(lambda: [task["state_type"] for task in served.post("task_runs/filter", tasks)] == ["CRASHED"])
+    wait_for(lambda: [text[:7] for text in bars(served, *runs)] == ["Crashed"] * 2)
 
 
 def test_other_sites_cannot_call_the_api(served):
@@ -108,6 +194,22 @@ def test_serving_again_changes_nothing(served):
     before = everything()
     with served.serving("refresh.schedule=null"):
         assert everything() == before and len(before["deployments"]) == 14 and len(before["automations"]) == 1
+
+
+def test_deployments_are_told_apart_and_those_of_the_first_release_make_way(served):
+    def names():
+        return [one["name"] for one in served.post("deployments/filter", {"sort": "NAME_ASC"})]
+
+    assert (before := names())[:4] == ["tiny", "tiny-forecast", "tiny-refresh", "tiny-stage-01-ingest"]
+    report = served.client.get(path := f"{served.url}/deployments/{served.deployment('report')}").json()
+    served.client.delete(path)
+    served.post(
+        "deployments/",
+        {"name": "tiny", "flow_id": report["flow_id"], "parameters": report["parameters"], "paused": True},
+    )
+    with served.serving("refresh.schedule=null"):
+        assert names() == before and len(set(before)) == 14
+    assert served.client.get(f"{served.url}/deployments/{served.deployment('report')}").json()["paused"]
 
 
 def test_a_schedule_fires_a_refresh_that_appends_exactly_the_new_times(served):

@@ -22,7 +22,8 @@ class Served:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}/api"
-        self.client = httpx.Client(timeout=30, headers={"Connection": "close"})
+        self.address = self.url.removesuffix("/api")
+        self.client = httpx.Client(timeout=90, headers={"Connection": "close"})
         self.home = {"PREFECT_HOME": str(folder / "prefect")}
         self.environment = os.environ | self.home | {"PREFECT_API_URL": self.url}
 
@@ -35,16 +36,14 @@ class Served:
         try:
             wait_for(lambda: "Serving tiny" in log.read_text() or process.poll() is not None)
             assert process.poll() is None, log.read_text()
+            self.printed = log.read_text
             yield process
         finally:
             process.send_signal(signal.SIGINT)
             assert process.wait(90) == 0, log.read_text()
 
     def post(self, path, body=None):
-        answer = wait_for(
-            lambda: (found := self.client.post(f"{self.url}/{path}", json=body or {})).status_code != 503 and found
-        )
-        return answer.raise_for_status().json()
+        return self.client.post(f"{self.url}/{path}", json=body or {}).raise_for_status().json()
 
     def prefect(self, *arguments):
         return subprocess.run(
@@ -54,10 +53,22 @@ class Served:
     def runs(self, **conditions):
         return self.post("flow_runs/filter", {"flow_runs": conditions, "sort": "START_TIME_DESC"})
 
-    def start(self, flow, **parameters):
-        named = {"flows": {"name": {"any_": [f"baguan-{flow}"]}}, "deployments": {"name": {"any_": ["tiny"]}}}
+    def deployment(self, flow):
+        named = {"flows": {"name": {"any_": [f"baguan-{flow}"]}}, "deployments": {"name": {"like_": "tiny"}}}
         (deployment,) = self.post("deployments/filter", named)
-        return self.post(f"deployments/{deployment['id']}/create_flow_run", {"parameters": parameters})["id"]
+        return deployment["id"]
+
+    def start(self, flow, name=None, **parameters):
+        body = {"parameters": parameters} | ({"name": name} if name else {})
+        return self.post(f"deployments/{self.deployment(flow)}/create_flow_run", body)["id"]
+
+    def cards(self, *runs):
+        return self.post("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": runs}}})
+
+    def log(self, *runs):
+        return "\n".join(
+            line["message"] for line in self.post("logs/filter", {"logs": {"flow_run_id": {"any_": runs}}})
+        )
 
     def state(self, run):
         return self.runs(id={"any_": [run]})[0]["state"]

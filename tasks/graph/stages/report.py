@@ -3,6 +3,7 @@
 from baguan.storage.outputs import Output
 from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph.pipeline import Pipeline, Waves
+from baguan.tasks.model.exported import FinishedModel
 from baguan.tasks.report.stage import ReportJob
 
 
@@ -15,7 +16,12 @@ def report_of(pipeline: Pipeline) -> ReportJob:
     shown["boundary"] = {"width": config.boundary.width}
     shown["evaluate"] = config.evaluate.model_dump(mode="json", exclude={"baselines", "stations", "cyclones"})
     trainings = [*recipe.trainings, *filter(None, [recipe.trunk]), *recipe.superres]
-    return ReportJob(pipeline.scorecard, trainings, shown, _studies(pipeline))
+
+    def subject() -> dict[str, str]:
+        files = {lead: job.output for lead, job in recipe.forecaster.jobs.items()}
+        return {"config": pipeline.project.name, "model": FinishedModel(files, recipe.forecaster.pruning).id}
+
+    return ReportJob(pipeline.scorecard, trainings, shown, _studies(pipeline), subject)
 
 
 def _studies(pipeline: Pipeline) -> list[Output]:

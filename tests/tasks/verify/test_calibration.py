@@ -142,7 +142,10 @@ def test_from_measurements_to_scores_products_and_an_export(measured, tmp_path):
         abs(sites.bias["forecaster", "Peak"]) < 2
         and sites.bias["forecaster", "Warm"] < sites.bias["calibrated", "Warm"]
     )
-    assert "RMSE: t2m at 24 h" in measured.output("report").read_text()
+    page = measured.output("report").read_text()
+    assert "<figcaption>t2m at 24 h" in page and "</svg> persistence_calibrated" in page
+    make_forecast(measured.pipeline(), START, "12h", tmp_path / "f.html", Reporter())
+    assert (tmp_path / "f.html").read_text().count("The band is from 10 to 90%") == 2
 
     after = at_sites(measured, measured.pipeline())
     assert after.groupby("site").calibrated.first().to_dict() == {"New": "", "Peak": "t2m tp6h", "Warm": "t2m tp6h"}
