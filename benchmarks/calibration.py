@@ -39,7 +39,7 @@ def main() -> None:
         for copy in copies
     )
     changes.append(f"calibration.paths={path}")
-    period = load_config(arguments.config, changes).periods.validation
+    period = load_config(arguments.config, changes).periods.parsed().validation
     many = many[pd.to_datetime(many.time).isin(period.times(6).astype("M8[h]"))]
     for rows in (many, many.iloc[1:]):
         rows.to_csv(path, index=False)

@@ -117,7 +117,7 @@ class PipelineRun:
             crashes.settle_the_dead(client)
             address = results.show(client, project, self.pipeline.root.url)
             self.publisher = ArtifactPublisher(self.name, run, address, self.controls.poll)
-            self.publisher.adopt(client)
+            self.publisher.adopt(client, run)
             try:
                 if config.alerts:
                     alerts.ensure_alerts(client, config, project)
@@ -213,9 +213,14 @@ class PipelineRun:
                 _raise(self._tasks([self.pipeline.report]))
             self._show("study", f"The study {plan.name}", summaries.study(plan.job))
 
+    def _enter_stage(self) -> None:
+        self.controls.stage_run = run = _signed_run()
+        with get_client(sync_client=True) as client:
+            self.publisher.adopt(client, run)
+
     def _variant(self, jobs: Sequence[Job]) -> None:
         """Hundreds of partitions that an earlier variant has stored would only crowd the page."""
-        self.controls.stage_run = _signed_run()
+        self._enter_stage()
         for job in jobs:
             if job.stage in (Stage.INGEST, Stage.STATISTICS, Stage.SYNTHESIS) and job.state() == "done":
                 self.outlook.finished(job)
@@ -225,7 +230,7 @@ class PipelineRun:
     def _subflow(self, stage: Stage, jobs_for_dask: int) -> None:
 
         def work() -> None:
-            self.controls.stage_run = _signed_run()
+            self._enter_stage()
             self._stage(stage, on_cluster=jobs_for_dask > 0)
 
         if jobs_for_dask:
@@ -320,13 +325,11 @@ class PipelineRun:
         self.publisher.post(Artifact(title, "markdown", lambda: text, description, self.publisher.flow_run))
 
     def _show_outlook(self, now: str, stage: Stage) -> str:
-        """Returns what it shows."""
+        """Returns it for the log. A card shows only its first few words, so the times come first."""
         in_stage, in_run = (summaries.time_left(self.outlook.seconds_left(one)) for one in (stage, None))
-        self._show_progress(
-            text := f"{now} The stage has {in_stage.partition(' (')[0]}, and the run about {in_run}.",
-            self.outlook.share(),
-        )
-        return text
+        times = f"Stage {in_stage.partition(' (')[0]}, run {in_run}."
+        self._show_progress(f"{times} {now}", self.outlook.share())
+        return f"{now} {times}"
 
     def _show_progress(self, now: str, share: float) -> None:
         counts = f" {self.outlook.done} of {self.outlook.total} tasks done." * bool(self.outlook.total)

@@ -65,14 +65,14 @@ class ArtifactPublisher:
         key = re.sub(r"[^a-z0-9]+", "-", f"{self.name} {artifact.title}".lower()).strip("-")
         self._waiting[key, artifact.flow_run, artifact.task_run if artifact.kind == "progress" else None] = artifact
 
-    def adopt(self, client: SyncPrefectClient) -> None:
+    def adopt(self, client: SyncPrefectClient, run: UUID) -> None:
         """A run that is retried or resumed goes on with its cards, but for the bars of tasks that it makes anew."""
-        own = filters.ArtifactFilter(flow_run_id=filters.ArtifactFilterFlowRunId(any_=[self.flow_run]))
+        own = filters.ArtifactFilter(flow_run_id=filters.ArtifactFilterFlowRunId(any_=[run]))
         for card in client.read_artifacts(artifact_filter=own):
             if card.type == "progress" and card.task_run_id:
                 client.delete_artifact(card.id)
             else:
-                self._artifacts[str(card.key), self.flow_run, None] = card.id
+                self._artifacts[str(card.key), run, None] = card.id
 
     def _serve(self) -> None:
         with get_client(sync_client=True) as client:

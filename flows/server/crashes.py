@@ -18,7 +18,7 @@ from baguan.storage.processes import has_ended, this_process
 
 TAG = "baguan"
 HEARTBEAT_SECONDS = 30
-_PROCESS_LABEL = "baguan.process"
+_PROCESS_LABEL, _ATTEMPT_LABEL = "baguan.process", "baguan.attempt"
 _UNENDED = [StateType.RUNNING, StateType.CANCELLING]
 # The server records tasks late, so that one which seems to run may have ended well.
 _RECORDING_DELAY = dt.timedelta(seconds=10)
@@ -45,7 +45,8 @@ def ensure_automation(client: SyncPrefectClient) -> None:
 
 
 def sign(client: SyncPrefectClient, flow_run: UUID) -> None:
-    client.update_flow_run_labels(flow_run, {_PROCESS_LABEL: json.dumps(this_process())})
+    attempt = str(client.read_flow_run(flow_run).state_id)
+    client.update_flow_run_labels(flow_run, {_PROCESS_LABEL: json.dumps(this_process()), _ATTEMPT_LABEL: attempt})
 
 
 def settle_the_dead(client: SyncPrefectClient) -> None:
@@ -55,6 +56,11 @@ def settle_the_dead(client: SyncPrefectClient) -> None:
         state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=_UNENDED)),
     )
     for run in client.read_flow_runs(flow_run_filter=unended):
+        # A run that is resumed or retried still names its earlier process for a while.
+        if run.state_type == StateType.RUNNING and run.labels.get(_ATTEMPT_LABEL, str(run.state_id)) != str(
+            run.state_id
+        ):
+            continue
         gone = (process := run.labels.get(_PROCESS_LABEL)) and has_ended(json.loads(str(process)))
         # Read again, since it may have ended properly just now.
         if gone and (state := client.read_flow_run(run.id).state_type) in _UNENDED:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -72,9 +73,10 @@ class TaskReporter(Reporter):
         self._percent = percent
         title = f"{self.job.stage} progress"
         text = f"{summaries.literal(text)} {summaries.bar(percent / 100)}"
-        self.publisher.post(
-            Artifact(title, "progress", lambda: round(percent, 1), text, self.flow_run, self.task_run)
-        )
+        bar = Artifact(title, "progress", lambda: round(percent, 1), text, self.flow_run, self.task_run)
+        self.publisher.post(bar)
+        if self.flow_run != self.publisher.flow_run:  # The run's own page has the task in hand, with its loss.
+            self.publisher.post(replace(bar, title="task", flow_run=self.publisher.flow_run, task_run=None))
 
     def curve(self, rows: list[list[float]]) -> None:
         name = self.job.name

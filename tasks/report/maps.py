@@ -50,7 +50,7 @@ def _edges(grid: Grid) -> Edges:
     return grid.west - across, grid.longitudes[-1] + across, grid.latitudes[-1] - down, grid.north + down
 
 
-def _degrees(value: float, letters: str) -> str:
+def degrees(value: float, letters: str) -> str:
     return f"{abs(value):g}°{letters[int(value < 0)] if value % 180 else ''}"
 
 
@@ -76,8 +76,8 @@ class Atlas:
         axes.set_title(title, fontsize=10, parse_math=False, y=1)
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 3, 5, 6, 9, 10]))
-        axes.xaxis.set_major_formatter(lambda value, _: _degrees((value + 180) % 360 - 180, "EW"))
-        axes.yaxis.set_major_formatter(lambda value, _: _degrees(value, "NS"))
+        axes.xaxis.set_major_formatter(lambda value, _: degrees((value + 180) % 360 - 180, "EW"))
+        axes.yaxis.set_major_formatter(lambda value, _: degrees(value, "NS"))
         return axes
 
     def east_of(self, longitudes: Any) -> Any:

@@ -18,6 +18,7 @@ from baguan.tasks.forecast.settings import Product
 from baguan.tasks.forecast.site_series import at_sites, site_table
 from baguan.tasks.forecast.writer import Forecast
 from baguan.tasks.report.charts import Chart, panel
+from baguan.tasks.report.maps import degrees
 from baguan.tasks.report.units import unit_for
 
 _COLOUR = "#0b5cad"
@@ -79,7 +80,7 @@ def meteograms(
             )
             axes.ticklabel_format(axis="y", useOffset=False)
         first = rows.iloc[0]
-        notes = [f"{first.latitude:g}° N, {first.longitude:g}° E."]
+        notes = [f"{degrees(first.latitude, 'NS')}, {degrees(first.longitude, 'EW')}."]
         notes += ["Corrected to its height."] * (first.get("height_corrected") == "yes")
         notes += [f"Calibrated: {first.calibrated.replace(' ', ', ')}."] if first.get("calibrated") else []
         notes += ["The band is from 10 to 90%." if banded else "A band needs an ensemble or a calibration."]

@@ -1,5 +1,6 @@
 """A forecast's maps, lead by lead, with isobars and the sites."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -63,11 +64,12 @@ class WeatherMaps:
         for name, place in zip(sites.site, zip(x, sites.latitude, strict=True), strict=True) if few else ():
             box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
             axes.annotate(
-                name[:20],
+                textwrap.shorten(name, 14, placeholder="") or name[:14],
                 place,
-                (4, 3),
+                (0, 4),
                 textcoords="offset points",
-                fontsize=8,
+                ha="center",
+                fontsize=7,
                 parse_math=False,
                 bbox=box,
                 clip_on=True,

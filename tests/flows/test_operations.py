@@ -84,6 +84,7 @@ def test_init_writes_a_config_that_its_sources_can_serve(request, tmp_path, area
         write_config(area, path)
 
 
+@pytest.mark.slow
 def test_with_a_cds_key_alone_a_region_is_affordable_and_runs_from_its_own_sources(cds, tmp_path):
     project = Project(tmp_path)
     printed = baguan("init", "--area=56/2/46/18", "--out", project.config).stdout

@@ -94,12 +94,13 @@ def test_killing_one_rank_loses_nothing_and_all_listen_on_loopback(finished):
 
 
 @pytest.mark.slow
-def test_a_failing_rank_shows_its_own_exception_and_keeps_its_log(finished):
+def test_a_failing_rank_shows_its_own_exception_and_keeps_its_log(finished, monkeypatch):
     (finished.folder / "odd.py").write_text(
         "import os\n\n\ndef loss(prediction, target, weights):\n"
         "    return (prediction - target).abs().mean(dim=(1, 2, 3)) * (1 / (1 - int(os.environ['RANK'])))\n"
     )
     changes = ("forecaster.loss=odd:loss", "runtime.ranks=2")
+    monkeypatch.chdir(finished.folder)
     with pytest.raises(BaguanError, match=r"(?s)Rank 1 failed first.*ZeroDivisionError.*log is in"):
         finished.run(*changes, until=Stage.PRETRAIN)
     (log,) = finished.folder.glob("work/logs/pretrain/*/rank-1.log")

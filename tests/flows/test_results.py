@@ -118,7 +118,7 @@ def test_from_a_runs_page_to_its_report_and_its_forecast(served, width):
 
         def follow(key, link):
             page.goto(f"{served.address}/runs/flow-run/{served.artifacts(key)[0]['flow_run_id']}?tab=Artifacts")
-            page.get_by_text(key).first.click()
+            page.get_by_text(key, exact=True).last.click()
             page.get_by_role("link", name=link).first.click()
 
         follow("tiny-scorecard", "Open the report")
@@ -128,7 +128,7 @@ def test_from_a_runs_page_to_its_report_and_its_forecast(served, width):
         page.locator("table").first.evaluate("table => table.scrollLeft = 500")
         assert page.locator("tr:nth-child(2) th").first.bounding_box()["x"] >= 0
         follow("tiny-forecast", "Open the forecast")
-        assert page.inner_text("summary") == SITE and page.title().startswith("Forecast of tiny") and fits(page)
+        assert page.inner_text("summary") == SITE and page.title().startswith("Forecast: tiny") and fits(page)
         page.get_by_label("Later").click()
         page.select_option("#variable", "tp6h")
         assert re.fullmatch(r"tp6h, .* \+12 h", page.locator(".maps img:visible").get_attribute("alt"))

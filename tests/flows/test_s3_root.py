@@ -1,13 +1,19 @@
 """The whole pipeline with its root on an S3 server on loopback."""
 
+import re
+
 import fsspec
 import pytest
 import xarray as xr
 from moto.server import ThreadedMotoServer
+from prefect import get_client
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+from starlette.testclient import TestClient
 from tiny import Recorder
 
+from baguan.flows.server import results
 from baguan.storage.errors import BaguanError
-from baguan.tasks.graph.forecast import make_forecast
+from baguan.tasks.graph.delivery import deliver_forecast
 
 ROOT = "root=s3://weather/a run"
 
@@ -26,10 +32,10 @@ def s3(monkeypatch):
     server.stop()
 
 
-def test_an_interrupted_run_on_s3_ends_like_one_on_disk(finished, s3, tmp_path):
+def test_an_interrupted_run_on_s3_ends_like_one_on_disk_and_is_on_show(finished, s3, prefect_api):
     class Interrupting(Recorder):
         def progress(self, done, total, note=""):
-            if note.startswith("validation"):
+            if "validation" in note:
                 raise KeyboardInterrupt
 
     s3.mkdir("weather")
@@ -43,7 +49,20 @@ def test_an_interrupted_run_on_s3_ends_like_one_on_disk(finished, s3, tmp_path):
         assert s3.cat_file(outputs[name]) == finished.output(name).read_bytes()
     last = [xr.open_zarr(str(url), chunks=None).t2m[-1] for url in (outputs["fine"], finished.output("fine"))]
     xr.testing.assert_identical(*last)
-    make_forecast(finished.pipeline(ROOT), "2024-01-16", "6h", tmp_path / "f.nc", Recorder())
+    delivery = deliver_forecast(finished.pipeline(ROOT), "2024-01-16", "6h", None, None, Recorder())
+    with temporary_settings(
+        {
+            PREFECT_API_URL: prefect_api["PREFECT_API_URL"],
+            PREFECT_API_AUTH_STRING: prefect_api["PREFECT_API_AUTH_STRING"],
+        }
+    ):
+        with get_client(sync_client=True) as client:
+            results.announce(client, results.PATH)
+            address = results.show(client, "tiny", "s3://weather/a run")
+        browser = TestClient(results.WithResults(None, None))
+        links = re.findall(r'href="(re[^"]+)"', browser.get(address).text)
+        fetched = [browser.get(address + link).raise_for_status().content for link in links]
+    assert {s3.cat_file(delivery.location), s3.cat_file(outputs["report"])} <= set(fetched)
 
 
 def test_an_absent_bucket_is_named(finished_once, s3):

@@ -72,15 +72,15 @@ def test_cancelling_checkpoints_and_leaves_no_process(served, which):
     assert [served.ending(run)["type"] for run in runs] == ["CANCELLED"] * 2
     wait_for(lambda: not served.run_processes)
     assert served.checkpoint > before and "Crash" not in served.log(*runs)
-    assert [text[:9] for text in bars(served, *runs)] == ["Cancelled"] * 2
+    assert [text[:9] for text in bars(served, *runs)] == ["Cancelled"] * 3
 
 
 @pytest.mark.slow
 def test_a_paused_run_stops_and_goes_on_with_the_same_cards(served):
     before, (run, stage) = served.checkpoint, served.training()
-    (bar,) = wait_for(lambda: [text for text in bars(served, run) if "loss" in text])
-    assert "The stage has" in bar and "the run about" in bar
-    wait_for(lambda: re.search(r"loss [\d.]+.* The stage has .* left", served.log(run)))
+    wait_for(lambda: re.search(r"rollout \d+%, loss [\d.]+", " ".join(bars(served, run))))
+    assert any(re.match(r"Stage \S+ left, run \S+ left", text) for text in bars(served, run))
+    wait_for(lambda: re.search(r"loss [\d.]+.* Stage .* left, run .* left", served.log(run)))
     # As the UI's button sends it, with a time limit.
     details = {
         "pause_reschedule": True,
@@ -94,10 +94,11 @@ def test_a_paused_run_stops_and_goes_on_with_the_same_cards(served):
     state, paused_at = served.state(run), served.checkpoint
     assert (state["type"], state["state_details"]["pause_timeout"]) == ("PAUSED", None) and paused_at > before
     assert served.state(stage)["type"] == "CANCELLED" and "Crash" not in served.log(run, stage)
-    assert [text[:6] for text in bars(served, run, stage)] == ["Paused"] * 2
+    assert [text[:6] for text in bars(served, run, stage)] == ["Paused"] * 3
     served.post(f"flow_runs/{run}/resume")
     wait_for(lambda: any("loss" in text for text in bars(served, run)))
-    keys = [card["key"] for card in served.cards(run)]
+    keys = [card["key"] for card in served.cards(run, stage)]
+    assert served.state(run)["type"] == "RUNNING"
     assert len(keys) == len(set(keys))
     served.post(f"flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
     wait_for(lambda: not served.run_processes)
@@ -157,7 +158,7 @@ def test_a_killed_run_shows_as_crashed_with_its_stage_and_task(served):
     assert [served.ending(run)["type"] for run in runs] == ["CRASHED"] * 2
     tasks = {"flow_runs": {"id": {"any_": [runs[1]]}}}
     wait_for(lambda: [task["state_type"] for task in served.post("task_runs/filter", tasks)] == ["CRASHED"])
-    wait_for(lambda: [text[:7] for text in bars(served, *runs)] == ["Crashed"] * 2)
+    wait_for(lambda: [text[:7] for text in bars(served, *runs)] == ["Crashed"] * 3)
 
 
 def test_other_sites_cannot_call_the_api(served):

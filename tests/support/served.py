@@ -90,6 +90,7 @@ class Served:
 
     @property
     def checkpoint(self):
+        self.project.run(until=Stage.FINETUNE)
         return trainings_of(self.project.pipeline(*ENDLESS))[Stage.ROLLOUT].checkpoints.step() or 0
 
     @property

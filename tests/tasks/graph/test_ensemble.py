@@ -89,12 +89,15 @@ def test_an_interrupted_training_ends_with_the_same_bits(once, tmp_path, step):
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_ranks_match_one(once, tmp_path, parallel):
-    pipeline = once.copy(tmp_path / "p").pipeline(ENSEMBLE, "runtime.ranks=2", f"runtime.parallel={parallel}")
-    (job,) = pipeline.jobs(Stage.ENSEMBLE)
-    expected = safetensors.torch.load(job.output.read("model.safetensors"))
-    job.output.folder.delete_all()
-    pipeline.run_job(job, Recorder())
-    found = safetensors.torch.load(job.output.read("model.safetensors"))
+    def trained(*changes):
+        # Both take a sample at a time, since the optimiser magnifies the rounding of other batch sizes.
+        (job,) = (pipeline := project.pipeline(ENSEMBLE, "runtime.micro_batch=1", *changes)).jobs(Stage.ENSEMBLE)
+        job.output.folder.delete_all()
+        pipeline.run_job(job, Recorder())
+        return safetensors.torch.load(job.output.read("model.safetensors"))
+
+    project = once.copy(tmp_path / "p")
+    expected, found = trained(), trained("runtime.ranks=2", f"runtime.parallel={parallel}")
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)  # A hundredth of one step of the optimiser.
     assert expected["network.by_noise"].abs().mean() > 1e-3
 
