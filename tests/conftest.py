@@ -21,12 +21,17 @@ os.environ.update(
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import hypothesis  # noqa: E402
+import pandas as pd  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
+import xarray as xr  # noqa: E402
 import yaml  # noqa: E402
 
 from baguan.tasks.config.schema import merged  # noqa: E402
 
+# Only a test dependency brings Bottleneck, with which reductions give other types than users get.
+pd.set_option("compute.use_bottleneck", False)
+xr.set_options(use_bottleneck=False)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
 

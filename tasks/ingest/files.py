@@ -203,7 +203,7 @@ class FilesSource(DataSet):
                 changed += [time] * (entry.origin.token in self._tokens and not self._is_guest)
             elif (origin := origin_of(terms)).token != entry.origin.token:
                 new, old = _standing(channel, origin), _standing(channel, entry.origin)
-                changed += [time] * (not entry.digest or new < old or (new == old and not self._is_guest))
+                changed += [time] * bool(not entry.digest or new < old or (new == old and not self._is_guest))
         return changed
 
     def _overlap(self, archive: Archive, channel: Channel) -> Iterator[_Overlap]:

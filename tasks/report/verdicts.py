@@ -41,8 +41,7 @@ def verdicts(scores: pd.DataFrame, differences: pd.DataFrame, baselines: Sequenc
         .value
     )
     for variable, rows in own.groupby("variable", sort=False):
-        last = rows.lead_hours.max()
-        shown = rows[rows.lead_hours.isin([*_LEADS, *[last] * (last < _LEADS[-1])])]
+        shown = rows[rows.lead_hours.isin([*_LEADS, min(rows.lead_hours.max(), _LEADS[-1])])]
         best = (
             shown.sort_values("difference", kind="stable")
             .drop_duplicates("lead_hours", keep="last")
