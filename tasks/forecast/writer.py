@@ -143,7 +143,10 @@ def _clocks(dataset: xr.Dataset, start: int) -> dict[Hashable, dict[str, Any]]:
 
 def gathered(forecast: Forecast, states: States) -> xr.Dataset:
     """In memory, as its file would open."""
-    return xr.concat([forecast.dataset(*one) for one in states], "time", coords="minimal", compat="override")
+    dataset = xr.concat([forecast.dataset(*one) for one in states], "time", coords="minimal", compat="override")
+    for name, encoding in _clocks(dataset, forecast.start).items():
+        dataset.variables[name].encoding |= encoding
+    return dataset
 
 
 def write_zarr(path: Path, forecast: Forecast, states: States) -> None:

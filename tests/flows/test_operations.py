@@ -185,7 +185,7 @@ def test_from_init_to_a_scheduled_forecast_for_sites_that_the_next_refresh_score
             assert wait_for(lambda: served.runs(**completed))[0]["auto_scheduled"]
             assert "t2m" not in set(read_operational_scores(Folder(str(folder))).variable)
             opendata.unpublished = set()
-            wait_for(lambda: "| t2m | K | 6 h |" in served.artifacts("tiny-operations")[0]["data"])
+            wait_for(lambda: "| t2m | °C | 6 h |" in served.artifacts("tiny-operations")[0]["data"])
             (deployment,) = served.post("deployments/filter", {"flows": {"name": {"any_": ["baguan-refresh"]}}})
             served.post(f"deployments/{deployment['id']}/pause_deployment")
     first = folder / "forecasts" / format_time(newest - 6)
