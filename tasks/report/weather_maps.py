@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,8 @@ class WeatherMaps:
         self.isobars = any(channel.name == "msl" for channel in forecast.channels)
         self._selection = Selection(forecast.channels, [*(one.name for one in channels), *["msl"] * self.isobars])
         grid = crop(forecast.grid, area) if area else forecast.grid
+        if grid.periodic and grid.west == 0:  # Or Europe and Africa would be cut in two.
+            grid = replace(grid, west=-grid.lon_step * (grid.cols // 2))
         stride = -(-max(grid.shape) // _MOST_POINTS_ACROSS)
         rows, cols = (positions.round().astype(int)[::stride] for positions in forecast.grid.positions_of(grid))
         self._window = (..., rows[:, None], cols % forecast.grid.cols)
