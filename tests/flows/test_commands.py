@@ -1,4 +1,5 @@
 import json
+import re
 
 import httpx
 import numpy as np
@@ -21,9 +22,10 @@ def api_post(prefect_api, path, body):
 
 
 def test_a_second_run_shows_every_task_as_cached_here_and_in_prefect(finished, prefect_api):
+    assert finished.run("name=again {x}") == ["report"]  # It names the config.
     result = baguan("run", finished.config, "--set", "name=again {x}", env=prefect_api)
     assert result.returncode == 0, result.stderr
-    plan = json.loads(baguan("plan", finished.config, "--json").stdout)
+    plan = json.loads(baguan("plan", finished.config, "--set", "name=again {x}", "--json").stdout)
     names = [task["name"] for task in plan["tasks"]]
     assert [line.split(maxsplit=1) for line in result.stdout.splitlines()[: len(names)]] == [
         ["Cached", n] for n in names
@@ -119,4 +121,5 @@ def test_the_report_is_self_contained_and_users_text_stays_text(finished):
     finished.run(*changes)
     page = finished.output("report", *changes).read_text()
     assert "&lt;script&gt;" in page and "<script" not in page
-    assert page.count('src="data:image/png') == page.count("src=") == 5
+    addresses = re.findall(r'(?:src|srcset|href)="([^"]*)"', page)
+    assert page.count("<figure>") >= 5 and all(address.startswith(("data:", "#")) for address in addresses)

@@ -266,7 +266,12 @@ def test_a_forecast_appears_with_all_its_products_or_not_at_all(operating, monke
         cycle.run(Recorder())
     forecasts = operating.folder / "work/operations/tiny/forecasts"
     assert not forecasts.exists() and cycle.run(Recorder())
-    assert sorted(path.name for path in forecasts.glob("*/*")) == ["all.grib2", "forecast.json", "forecast.nc"]
+    assert {path.name for path in forecasts.glob("*/*")} == {
+        "all.grib2",
+        "forecast.html",
+        "forecast.json",
+        "forecast.nc",
+    }
 
 
 def test_a_promoted_model_outlives_experiments_and_cleaning_and_can_be_rolled_back(operating):

@@ -255,10 +255,9 @@ def test_stations_from_a_csv_and_from_meteostat_give_the_same_scores(finished, t
     with serving(site) as url:
         fetched = f"evaluate.stations={{source: meteostat, url: '{url}'}}"
         assert finished.run(fetched, until=Stage.INGEST) == worked[:1] == ["ingest stations"]
-    assert (
-        finished.run(fetched) == ["report"]
-        and "reports of 2 stations" in finished.output("report", fetched).read_text()
-    )
+    pd.testing.assert_frame_equal(evaluated(finished, fetched)[1], table)
+    assert finished.run(fetched) == ["report"]
+    assert "reports of 2 stations" in finished.output("report", fetched).read_text()
     local = f"evaluate.stations={{source: meteostat, paths: {site}/hourly, locations: {site}/stations.db}}"
     assert finished.run(local, until=Stage.EVALUATE) == ["ingest stations"]
 

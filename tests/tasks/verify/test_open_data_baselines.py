@@ -13,6 +13,7 @@ from baguan.tasks.core.stages import Stage
 from baguan.tasks.graph import handover
 from baguan.tasks.graph.plan import plan_of
 from baguan.tasks.graph.refresh import operations_of
+from baguan.tasks.report.units import converted
 from baguan.tasks.report.verdicts import heading, verdicts
 from baguan.tasks.verify.operational import read_operational_scores
 from baguan.tasks.verify.scorecard import DIFFERENCES, read_scores
@@ -62,7 +63,8 @@ def test_they_come_with_the_ingest_and_a_baseline_that_wins_is_said_to(project):
         assert rmse.value["operational", name] == pytest.approx(rmse.value["forecaster", name], rel=0.01)
     assert set(rmse.starts) == {4} and rmse.boundary["operational", "msl"] == "past forecasts of ifs"
     assert rmse.boundary["forecaster", "msl"] == "analyses (best case)"
-    found = list(verdicts(scores, differences, ["ifs", "aifs"]))
+    shown = converted(scores, "value"), converted(differences, "difference", "low", "high")
+    found = list(verdicts(*shown, ["ifs", "aifs"]))
     assert [one.variable for one in found] == ["z_500", "msl", "tp6h"] and all(
         "ifs (" in one.text and "better" not in one.text for one in found
     )
