@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,29 +15,57 @@ POSITION: Headings = {
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "–", "—", ".", "m")
 # Such as -99, 999.9 and 9999.0.
 _NINES = r"[+-]?9{2,}(?:[.,]9*0*)?"
+# 1,234,567 and 1.234,5 can only be in groups of thousands, while 1,234 may also have three decimals.
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _DAY_AND_MONTH = re.compile(r"^(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _EPOCH, _SPREADSHEET_EPOCH = pd.Timestamp(0, tz="UTC"), pd.Timestamp("1899-12-30")
+
+
+def _decimals(text: pd.Series) -> pd.Series:
+    return pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
+
+
+def _decimal_marks(table: Table, plain: pd.Series) -> set[str]:
+    """Those of a column's `plain` cells, or else of the positions, which never reach a thousand."""
+    if not (marks := set(plain.str.cat()) & {".", ","}):
+        marks = set("".join(cell for axis in POSITION if axis in table for cell in table.cells[axis].unique()))
+    return marks & {".", ","}
+
+
+def _values(table: Table, column: str, text: pd.Series, low: float, high: float) -> pd.Series:
+    """Whether 2,058 is about two or two thousand is told by the range, or else by the table's decimal mark."""
+    values, grouped = _decimals(text), text.str.fullmatch(_GROUPED)
+    if not grouped.any():
+        return values
+    thousands = _decimals(text[grouped].str.replace(_GROUPED, lambda m: m[0].replace(m[1], ""), regex=True))
+    thousands = thousands.reindex(text.index)
+    chosen = values.isna() | (
+        thousands.between(low, high) & ~values.between(low, high) & ~text.str.fullmatch(_NINES)
+    )
+    if (either := thousands.between(low, high) & values.between(low, high)).any():
+        marks, comma = _decimal_marks(table, text[~grouped & values.notna()]), text.str.contains(",")
+        if marks in ({"."}, {","}):
+            chosen |= either & (comma == (marks == {"."}))
+        else:
+            unclear = either & (comma | bool(marks))
+            table.refuse(column, unclear, "may have decimals or thousands. Write it as 2058 or 2.06")
+    return values.mask(chosen, thousands)
 
 
 def numbers(
     table: Table, column: str, low: float, high: float, strip: str = "", usual: tuple[float, float] | None = None
 ) -> pd.Series:
-    """NaN where missing, as is a run of nines outside the `usual` range, which by default is the whole one.
-
-    A comma is a decimal one, unless the range shows that 1,006 must be a thousand.
-    """
+    """NaN where missing, as is a run of nines outside the `usual` range, which by default is the whole one."""
     codes, _ = pd.factorize(table.cells[column])
     first = pd.Series(codes).drop_duplicates().index
-    rows, table = table.cells.index, replace(table, cells=table.cells.iloc[first])
-    text = table.cells[column].str.replace(r"[\s']", "", regex=True).str.replace("−", "-").str.strip(strip)
-    missing = text.str.lower().isin(_MISSING)
-    values = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
-    grouped = text.str.fullmatch(r"\d[.,]\d{3}([.,]\d+)?") & ~values.between(low, high) & (low > 10)
-    values[grouped] = text[grouped].str.replace(r"^(\d)[.,]", r"\1", regex=True).str.replace(",", ".").astype(float)
+    text = (
+        table.cells[column].iloc[first].str.replace(r"[\s']", "", regex=True).str.replace("−", "-").str.strip(strip)
+    )
+    missing, values = text.str.lower().isin(_MISSING), _values(table, column, text, low, high)
     table.refuse(column, values.isna() & ~missing, "is not a number")
     values = values.mask(missing | (text.str.fullmatch(_NINES) & ~values.between(*usual or (low, high))))
     table.refuse(column, (values < low) | (values > high), f"is not between {low:g} and {high:g}")
-    return pd.Series(values.to_numpy()[codes], rows, name=column)
+    return pd.Series(values.to_numpy()[codes], table.cells.index, name=column)
 
 
 def positions(table: Table) -> tuple[np.ndarray, np.ndarray]:

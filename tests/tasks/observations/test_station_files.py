@@ -6,8 +6,9 @@ import xarray as xr
 from baguan.storage.errors import BaguanError
 from baguan.storage.periods import Period, format_time
 from baguan.tasks.core.stages import Stage
+from baguan.tasks.observations.cells import numbers
 from baguan.tasks.observations.station_csv import read_station_csv
-from baguan.tasks.observations.tables import read_text
+from baguan.tasks.observations.tables import read_table, read_text
 
 
 def reports(tmp_path, headings, *rows):
@@ -119,3 +120,35 @@ def test_reports_are_held_against_the_analyses(tmp_path, headings, celsius, wind
         assert project.run(until=Stage.INGEST)[-1] == "ingest stations"
         (tmp_path / "a.csv").unlink()
         assert project.run(until=Stage.INGEST) == []
+
+
+def column_of(tmp_path, latitude, cells, low=-450, high=8900):
+    path = tmp_path / "table.csv"
+    path.write_text("latitude;value\n" + "".join(f"{latitude};{cell}\n" for cell in cells))
+    table = read_table(path, {"latitude": ("latitude",), "value": ("value",)}, ("value",))
+    return numbers(table, "value", low, high).tolist()
+
+
+@pytest.mark.parametrize(
+    ("latitude", "cells", "limits", "values"),
+    [
+        ("45.035", ["2,058", "408"], (), [2058, 408]),
+        ("45,035", ["2.058", "408"], (), [2058, 408]),
+        ("45.035", ["2.058", "408"], (), [2.058, 408]),
+        ("45,035", ["2,058", "408"], (), [2.058, 408]),
+        ("45.035", ["2,058", "0,125"], (), [2.058, 0.125]),
+        ("45", ["2.058", "52,5"], (), [2058, 52.5]),
+        ("45", ["2.058"], (), [2.058]),
+        ("45", ["1,006", "1.006", "998"], (850, 1100), [1006, 1006, 998]),
+        ("45", ["102,850.5", "102.850,5", "1,234,567"], (0, 1e7), [102850.5, 102850.5, 1234567]),
+        ("45.035", ["12,345"], (-100, 100), [12.345]),
+    ],
+)
+def test_thousands_are_told_from_decimals(tmp_path, latitude, cells, limits, values):
+    assert column_of(tmp_path, latitude, cells, *limits) == values
+
+
+@pytest.mark.parametrize("cells", [["2,058", "408"], ["2.058", "1.5", "2,5"]])
+def test_a_mark_that_could_be_either_is_refused(tmp_path, cells):
+    with pytest.raises(BaguanError, match=f"line 2: value '{cells[0]}' may have decimals or thousands"):
+        column_of(tmp_path, "45", cells)
