@@ -40,8 +40,8 @@ def main() -> None:
     )
     changes.append(f"calibration.paths={path}")
     period = load_config(arguments.config, changes).periods.parsed().validation
-    many = many[pd.to_datetime(many.time).isin(period.times(6).astype("M8[h]"))]
-    for rows in (many, many.iloc[1:]):
+    many = many[pd.to_datetime(many.time).isin(period.times(6).astype("M8[h]"))].reset_index(drop=True)
+    for rows in (many, many.drop(many.sample().index)):  # Unseeded, so that a second timing finds nothing cached.
         rows.to_csv(path, index=False)
         calibrations = Pipeline(load_config(arguments.config, changes)).calibrations.values()
         for job in (job for own in calibrations for job in (own.hindcast.reports, own.hindcast, own)):
