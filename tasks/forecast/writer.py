@@ -1,5 +1,6 @@
 """A forecast as a CF dataset in NetCDF or zarr, written a lead at a time."""
 
+import asyncio
 import contextlib
 import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import netCDF4
 import numpy as np
 import xarray as xr
+from zarr.core.sync import sync
 
 from baguan.storage.errors import BaguanError
 from baguan.storage.grid import Grid
@@ -149,12 +151,27 @@ def gathered(forecast: Forecast, states: States) -> xr.Dataset:
     return dataset
 
 
+async def _pending_writes() -> None:
+    """Zarr raises at its first failed write while the others go on, and would refill a store that is being removed.
+    The wait has a limit, since other threads share its loop."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(10):
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others)
+
+
 def write_zarr(path: Path, forecast: Forecast, states: States) -> None:
-    for index, (lead, state) in enumerate(states):
-        dataset = forecast.dataset(lead, state)
-        how: dict[str, Any] = {"append_dim": "time"} if index else {"encoding": _clocks(dataset, forecast.start)}
-        dataset.to_zarr(path, consolidated=False, **how)
-    consolidate(path)
+    try:
+        for index, (lead, state) in enumerate(states):
+            dataset = forecast.dataset(lead, state)
+            how: dict[str, Any] = (
+                {"append_dim": "time"} if index else {"encoding": _clocks(dataset, forecast.start)}
+            )
+            dataset.to_zarr(path, consolidated=False, **how)
+        consolidate(path)
+    except BaseException:
+        sync(_pending_writes())
+        raise
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import resource
@@ -11,6 +12,7 @@ import pytest
 import torch
 import xarray as xr
 from tiny import COARSE, FINE, Recorder, simulated_start
+from zarr.storage import LocalStore
 
 from baguan.models.forecaster import Forecaster
 from baguan.storage.errors import BaguanError
@@ -142,6 +144,24 @@ def test_a_write_that_finds_no_room_ends_in_a_message_and_spares_the_earlier_fil
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "no room on the disk" in message_for(failure.value) and files() == before
+
+
+def test_a_failed_zarr_store_is_removed_only_after_its_other_writes_have_ended(finished, monkeypatch):
+    write, ended = LocalStore.set, []
+
+    async def slow(store, key, value):
+        await asyncio.sleep(0.3)
+        await write(store, key, value)
+        ended.append(key)
+
+    async def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    # As zarr gathers the writes of an array's chunks.
+    monkeypatch.setattr(LocalStore, "set", lambda *arguments: asyncio.gather(slow(*arguments), full()))
+    with pytest.raises(OSError, match="No space"):
+        make_forecast(finished.pipeline(), START, "6h", finished.folder / "out/f.zarr", Recorder())
+    assert ended and not list((finished.folder / "out").iterdir())
 
 
 def test_a_read_only_root_forecasts_from_new_files_and_from_its_archive(finished, monkeypatch):
